@@ -29,11 +29,13 @@ Code = Literal[
     "tokens-counted-locally",
     "rows-skipped",
     "random-weights",
+    "synthetic-prompts",
     # Of a comparison
     "unequal-load",
     "version-drift",
     "not-saturated",
     "noisy-repeats",
+    "quality-worse",
     # Of the bill
     "unpriced",
     "gpus-unused",

@@ -68,8 +68,10 @@ COLUMNS = {
     "name": Column("name"),
     "engine": Column("engine"),
     "engine_version": Column("engine version"),
+    "engine_args": Column("engine flags"),
     "workload": Column("workload", pooling="trial"),
     "model": Column("model"),
+    "family": Column("family", pooling="trial"),
     "quantization": Column("quantization"),
     "weights_gib": Column("weights, GiB", "GiB"),
     "random_weights": Column("random weights"),
@@ -156,6 +158,7 @@ COLUMNS = {
     ),
     "tie_usd_per_gpu_hour": Column("ties at, per GPU-hour", "USD", "trial"),
     "meets_slo": Column("meets the SLO", pooling="trial"),
+    "quality": Column("quality", pooling="trial"),
     "verdict": Column("verdict", pooling="trial"),
     "findings": Column("findings", pooling="recompute"),
     # Only the planner's predictions have the keys from here on.

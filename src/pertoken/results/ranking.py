@@ -31,7 +31,9 @@ class Ranking(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        return self.trials[0].row.model or "Unknown model"
+        first = self.trials[0].row
+        several = any(trial.row.model != first.model for trial in self.trials)
+        return (first.family if several else first.model) or "Unknown model"
 
     @property
     def workload(self) -> str | None:
@@ -56,7 +58,9 @@ class Ranking(Struct, frozen=True):
 
 
 def rankings(trials: Sequence[TrialResult], limits: slo.Slo) -> list[Ranking]:
-    rivals = grouped(trials, lambda t: (source_group(t.row), t.row.model, t.row.workload))
+    rivals = grouped(
+        trials, lambda t: (source_group(t.row), t.row.family or t.row.model, t.row.workload)
+    )
     keys = sorted(rivals, key=lambda key: _SOURCE_ORDER.index(key[0]))
     return [_ranking(rivals[key], limits) for key in keys]
 

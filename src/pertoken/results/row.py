@@ -24,8 +24,12 @@ class Row(Struct, frozen=True, kw_only=True):
     name: str | None = None
     engine: str | None = None
     engine_version: str | None = None
+    # The flags that the study gave the engine, as on a command line.
+    engine_args: str | None = None
     workload: str | None = None
     model: str | None = None
+    # Checkpoints of one model, such as its quantizations, share a family and are ranked together.
+    family: str | None = None
     quantization: str | None = None
     weights_gib: float | None = None
     random_weights: bool | None = None
@@ -153,6 +157,8 @@ class Row(Struct, frozen=True, kw_only=True):
     # The price at which this set-up would cost what the winner does.
     tie_usd_per_gpu_hour: float | None = None
     meets_slo: bool | None = None
+    # How its answers compare with those of its family's baseline. None if they were not checked.
+    quality: Literal["baseline", "same", "worse", "inconclusive"] | None = None
     verdict: Literal["winner", "tie"] | None = None
     findings: tuple[Finding, ...] = ()
 

@@ -77,6 +77,9 @@ class Roles(Spec, frozen=True, kw_only=True):
 
 class Deployment(Spec, frozen=True, kw_only=True):
     model: str
+    # A label for reports, and the family within which its model is ranked. See NO_EFFECT.
+    name: str | None = None
+    family: str | None = None
     engine: Literal["vllm", "sglang", "tensorrt-llm", "llama.cpp", "sim"] | CommandEngine = "vllm"
     # For a host that runs containers. Left out: a pinned image of the engine.
     image: str | None = None

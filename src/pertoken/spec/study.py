@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.host import Host
 from pertoken.spec.load import Load
+from pertoken.spec.quality import Quality
 from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.values import Spec
 from pertoken.spec.workload import Workload
@@ -50,6 +51,8 @@ class Study(Spec, frozen=True, kw_only=True):
     hosts: dict[str, Host]
     experiments: tuple[Experiment, ...]
     report_settings: ReportSettings
+    # None leaves the answers unchecked.
+    quality: Quality | None = None
 
     @property
     def used_hosts(self) -> list[str]:

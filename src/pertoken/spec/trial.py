@@ -14,6 +14,7 @@ from pertoken.spec.workload import Workload
 NO_EFFECT = (
     *("load.repeats", "load.stall_limit"),
     *("deployment.starts", "deployment.start_limit", "deployment.check_fit"),
+    *("deployment.name", "deployment.family"),
 )
 
 

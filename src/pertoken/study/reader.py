@@ -18,12 +18,16 @@ from pertoken.spec.deployment import Deployment
 from pertoken.spec.document import YamlNode, read_document
 from pertoken.spec.host import Host, check_one_command
 from pertoken.spec.load import Load
+from pertoken.spec.quality import read_quality
 from pertoken.spec.report_settings import ReportSettings, read_report_settings
 from pertoken.spec.study import LOCAL, Experiment, Scenario, Searched, Study
 from pertoken.spec.workload import Workload
 from pertoken.study import server_benchmark
 
-KEYS = ("name", "hosts", "deployments", "workload", "load", *ReportSettings.__struct_fields__)
+KEYS = (
+    *("name", "hosts", "deployments", "workload", "load", "quality"),
+    *ReportSettings.__struct_fields__,
+)
 _BESIDE_DEPLOYMENT = ("hosts", "workload", "load")
 _SEARCHED: tuple[Searched, ...] = ("concurrency", "rate")
 
@@ -53,6 +57,7 @@ def read_study(path: Path) -> Study:
         report_settings=read_report_settings(
             {key: keys[key] for key in ReportSettings.__struct_fields__ if key in keys}
         ).for_hosts(hosts),
+        quality=read_quality(keys.get("quality")),
     )
 
 
