@@ -1,5 +1,7 @@
 """The report as a file, and as a terminal shows it."""
 
+import re
+
 from rich.console import Console
 
 from pertoken import report
@@ -16,3 +18,15 @@ def on_screen(results, width):
     with console.capture() as shown:
         console.print(render(results))
     return shown.get()
+
+
+def markdown_tables(document):
+    """Each table as a list of lines, keyed by its headings."""
+    tables = []
+    for block in re.findall(r"(?:^\|.*\n)+", document, re.M):
+        headings, _, *lines = (
+            [re.sub(r"\\(.)", r"\1", cell.strip()) for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
+            for line in block.splitlines()
+        )
+        tables.append([dict(zip(headings, cells, strict=True)) for cells in lines])
+    return tables

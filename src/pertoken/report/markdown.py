@@ -18,15 +18,26 @@ _SPECIAL = re.compile(r"[\\`*_\[\]<>|~$&@]|^#(?= )|:(?=//)|(?<=www)\.|^[-+=]|(?<
 
 
 def files(results: Results, path: Path) -> Iterator[tuple[Path, bytes]]:
+    # Findings refer to a trial by its number in the whole document.
+    number_of = {trial.folder: number for number, trial in enumerate(results.trials, 1)}
+    model_tables = list(by_model.comparisons(results))
+    shown = {advice.trial.folder for models in model_tables for advice in models}
+    # A ranking of one trial would only repeat its column in a table of models.
+    single = {r.trials[0].folder: r for r in results.rankings if len(r.trials) == 1}
     blocks = ["# What a token costs"]
     for ranking in results.rankings:
-        blocks += _ranking(ranking)
+        if (first := ranking.trials[0].folder) not in shown or first not in single:
+            blocks += _ranking(ranking, number_of[first])
+    for models in model_tables:
+        folders = [advice.trial.folder for advice in models]
+        blocks += _models(models, [number_of[folder] for folder in folders])
+        blocks += [bullets(_verdict(single[folder]) for folder in folders if folder in single)]
     for comparison in results.cache_comparisons:
         blocks += _cache(comparison) if len(comparison.tiers) > 1 else ()
-    for models in by_model.comparisons(results):
-        blocks += [*_models(models), escaped(by_model.rule(results))]
+    if findings := notes.findings(results.trials):
+        blocks += ["## Findings", "\n".join(map(_finding, findings))]
     facts = [*notes.of_settings(results), *(f"Left out: {reason}" for reason in results.skipped)]
-    facts += notes.legends(results)
+    facts += notes.legends(results) + [by_model.rule(results)] * bool(model_tables)
     blocks += ["## Prices and notes", bullets(facts)]
     yield path, document(blocks)
 
@@ -57,16 +68,20 @@ def heading(title: str, detail: str | None, rows: Sequence[Row]) -> str:
     return "## " + " · ".join(filter(None, [escaped(title), escaped(detail or ""), *marks]))
 
 
-def _ranking(ranking: Ranking) -> Iterator[str]:
+def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     rows = ranking.rows
     yield heading(ranking.title, ranking.workload, rows)
     yield f"**{escaped(ranking.answer)}** {escaped(' '.join(ranking.caveats))}".strip()
     figures = tables.known(tables.costs(rows) + tables.throughputs(rows)) + tables.latencies(rows)
     outcome = tables.figures(rows, "failed") + tables.known(tables.standings(rows))
-    yield table(tables.identity(ranking, first_number=1) + figures + outcome)
+    yield table(tables.identity(ranking, first_number) + figures + outcome)
     yield escaped(" ".join(notes.of_table(rows)))
     yield escaped(" ".join(notes.of_winner(ranking)))
-    yield "\n".join(map(_finding, notes.findings(ranking.trials)))
+
+
+def _verdict(ranking: Ranking) -> str:
+    sentences = [ranking.answer, *ranking.caveats, *notes.of_winner(ranking)]
+    return f"{ranking.title}: {' '.join(sentences)}"
 
 
 def _finding(group: notes.FindingGroup) -> str:
@@ -81,12 +96,14 @@ def _cache(comparison: CacheComparison) -> Iterator[str]:
     yield from map(escaped, [*tables.store_notes(comparison), notes.NOISE_LEGEND])
 
 
-def _models(models: Sequence[by_model.ModelAdvice]) -> Iterator[str]:
+def _models(models: Sequence[by_model.ModelAdvice], numbers: Sequence[int]) -> Iterator[str]:
+    """One column for each model."""
     rows = [advice.trial.row for advice in models]
     yield heading(f"Models on {models[0].trial.hardware}", rows[0].workload, rows)
-    keys = tables.model_keys(rows)
-    columns = [TextColumn("", "", ["Advice", *(COLUMNS[key].title for key in keys)], left=True)]
-    for advice, row in zip(models, rows, strict=True):
-        cells = [advice.text, *(text.figure(row, key) for key in keys)]
+    keys = [key for key in tables.model_keys(rows) if tables.known(tables.figures(rows, key))]
+    titles = ["#", *(COLUMNS[key].title for key in keys), "Advice"]
+    columns = [TextColumn("", "", titles, left=True)]
+    for advice, row, number in zip(models, rows, numbers, strict=True):
+        cells = [str(number), *(text.figure(row, key) for key in keys), advice.text]
         columns.append(TextColumn("", row.model or "Unknown model", cells))
     yield table(columns)
