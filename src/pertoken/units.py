@@ -21,6 +21,11 @@ def usd_text(usd: float) -> str:
     return f"${usd:,.{decimals}f}"
 
 
+def monthly_text(usd: float) -> str:
+    """A monthly bill: whole dollars, or cents for an amount under $100."""
+    return f"${usd:,.0f}" if usd >= 99.995 else f"${usd:.2f}"
+
+
 def time_text(seconds: float) -> str:
     """A latency or another measured time, like "364 ms" or "1.98 s"."""
     if seconds >= 100:

@@ -61,4 +61,19 @@ Slo = Annotated[
     list[str] | None,
     typer.Option(metavar="LIMIT", help="Like p99_ttft=2s or tokens_per_s_per_user=25."),
 ]
+Traffic = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RATE|FILE",
+        help="Size a fleet for these requests a second: 40, peak=40,mean=18, peak=40,night=8, "
+        "or a request log.",
+    ),
+]
+Headroom = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="Capacity above the peak. Default: 20%.")
+]
+ApiPrice = Annotated[
+    str | None,
+    typer.Option(metavar="IN/OUT", help="An API's dollars per million tokens, like 0.15/0.60."),
+]
 JsonRows = Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")]

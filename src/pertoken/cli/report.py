@@ -26,10 +26,9 @@ def command(
         str | None,
         typer.Option(metavar="host|used", help="Pay for all of a host's GPUs, or those used."),
     ] = None,
-    api_price: Annotated[
-        str | None,
-        typer.Option(metavar="IN/OUT", help="An API's dollars per million tokens, like 0.15/0.60."),
-    ] = None,
+    traffic: flags.Traffic = None,
+    headroom: flags.Headroom = None,
+    api_price: flags.ApiPrice = None,
     input_price_ratio: Annotated[
         str | None,
         typer.Option(metavar="SHARE", help="An input token's price over an output token's."),
@@ -63,6 +62,8 @@ def command(
         bill=bill,
         api_price=api_price,
         input_price_ratio=input_price_ratio,
+        traffic=traffic,
+        headroom=headroom,
     )
     results = read_folders(folders, settings)
     # The report itself says how each price was chosen, under "Prices".

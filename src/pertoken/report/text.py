@@ -7,7 +7,7 @@ from typing import Any
 from pertoken.redact import shown
 from pertoken.results.columns import COLUMNS
 from pertoken.results.row import Row
-from pertoken.units import UNKNOWN, number_text, time_text, usd_text
+from pertoken.units import UNKNOWN, monthly_text, number_text, time_text, usd_text
 
 # This removes secrets and control characters. A page asks for the same texts thousands of times.
 safe = lru_cache(maxsize=1 << 14)(shown)
@@ -33,7 +33,7 @@ def figure(row: Row, key: str) -> str:
         case "text":
             return str(value)
         case "USD":
-            return usd_text(value)
+            return monthly_text(value) if key.endswith("_per_month") else usd_text(value)
         case "share":
             return f"{value:.0%}"
         case "s":

@@ -59,6 +59,10 @@ def _cost(label: str, heading: tuple[str, str], better: Literal["lower"] | None 
     return Column(label, "USD", "recompute", better, heading, "cost")
 
 
+def _fleet(label: str, unit: Unit, heading: tuple[str, str]) -> Column:
+    return Column(label, unit, "trial", heading=heading)
+
+
 _SPLIT = "Split price, per million"
 COLUMNS = {
     "id": Column("run"),
@@ -155,6 +159,21 @@ COLUMNS = {
     "api_usd_per_million_total": _cost("API price per million", ("The API", "per million total")),
     "break_even_million_tokens_per_month": Column(
         "break-even, million tokens a month", "million tokens", "recompute"
+    ),
+    "copies_needed": _fleet("copies needed", "count", ("Fleet", "copies")),
+    "gpus_needed": _fleet("GPUs needed", "count", ("Fleet", "GPUs")),
+    "usd_per_month": _fleet("per month", "USD", ("Per month", "fixed")),
+    "scaled_usd_per_month": _fleet("per month, scaled hourly", "USD", ("Per month", "scaled")),
+    "fleet_utilization": _fleet("fleet utilization", "share", ("Fleet", "busy")),
+    "served_usd_per_million_output": _fleet(
+        "per million output tokens served", "USD", ("Per million served", "output")
+    ),
+    "served_usd_per_million_total": _fleet(
+        "per million total tokens served", "USD", ("Per million served", "total")
+    ),
+    "api_usd_per_month": _fleet("API per month", "USD", ("Per month", "API")),
+    "break_even_peak_rate": _fleet(
+        "break-even peak, requests/s", "requests/s", ("Beats the API", "above, requests/s")
     ),
     "tie_usd_per_gpu_hour": Column("ties at, per GPU-hour", "USD", "trial"),
     "meets_slo": Column("meets the SLO", pooling="trial"),

@@ -106,6 +106,12 @@ class Bill(Struct, frozen=True):
         return total
 
     @property
+    def fixed_usd_per_hour(self) -> float | None:
+        """What is paid whether it serves or not: the rent, and idle electricity."""
+        usd = self.usd_per_hour
+        return None if usd is None else usd - self.busy_usd_per_hour * self.utilization
+
+    @property
     def usd_per_hour(self) -> float | None:
         rent, electricity = self.rent_usd_per_hour, self.electricity_usd_per_hour
         return None if rent is None or electricity is None else rent + electricity
@@ -174,14 +180,21 @@ def billed_input_throughput(row: Row) -> float | None:
 
 
 def tie_price(row: Row, bill: Bill, usd_per_million: float) -> float | None:
-    """The price per GPU-hour that gives this cost. Electricity and a store keep their prices."""
+    """The price per GPU-hour that gives this cost."""
+    if not row.ranked_throughput:
+        return None
+    budget = usd_per_million * _millions_per_hour(row.ranked_throughput * bill.utilization)
+    return gpu_price_within(bill, budget - bill.busy_usd_per_hour * bill.utilization)
+
+
+def gpu_price_within(bill: Bill, fixed_usd_per_hour: float) -> float | None:
+    """The price per GPU-hour that gives this fixed cost. Electricity and a store keep theirs."""
     gpus = [charge.gpus for charge in bill.charges if not charge.is_store]
-    electricity = bill.electricity_usd_per_hour
-    if len(gpus) != 1 or not gpus[0] or not row.ranked_throughput or electricity is None:
+    if len(gpus) != 1 or not gpus[0] or bill.electricity_usd_per_hour is None:
         return None
     stores = Bill(tuple(charge for charge in bill.charges if charge.is_store)).rent_usd_per_hour
-    budget = usd_per_million * _millions_per_hour(row.ranked_throughput * bill.utilization)
-    left = budget - (stores or 0) - electricity
+    idle = sum(charge.idle_electricity_usd_per_hour for charge in bill.charges)
+    left = fixed_usd_per_hour - (stores or 0) - idle
     return left / gpus[0] if left >= 0 else None
 
 
@@ -230,12 +243,11 @@ def _against_api(row: Row, settings: ReportSettings, bill: Bill) -> Row:
 
 
 def _break_even(bill: Bill, millions_per_hour: float, api_usd_per_million: float) -> float | None:
-    if bill.usd_per_hour is None:
+    if (fixed := bill.fixed_usd_per_hour) is None:
         return None
-    fixed = bill.usd_per_hour - bill.busy_usd_per_hour * bill.utilization
     saved = api_usd_per_million - bill.busy_usd_per_hour / millions_per_hour
-    # More hardware brings more cost, so a volume beyond its capacity never breaks even.
-    if saved <= 0 or fixed / saved > millions_per_hour:
+    # More hardware brings more cost, so a volume beyond what it serves never breaks even.
+    if saved <= 0 or fixed / saved > millions_per_hour * bill.utilization:
         return None
     return fixed * HOURS_PER_MONTH / saved
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pertoken.results import cost, grouped, names, searches, slo
+from pertoken.results import cost, fleet_text, grouped, names, searches, slo
+from pertoken.results.fleet import Copy, Sizing, fleet_rank
 from pertoken.results.intervals import differ
 from pertoken.results.rivals import Rivals
 from pertoken.results.row import EXAMPLE_PRICE, Row, source_group
 from pertoken.results.trials import TrialResult
+from pertoken.spec.report_settings import ReportSettings
 from pertoken.units import time_text, usd_text
 
 _SOURCE_ORDER = ("measured", "simulated", "predicted")
@@ -24,6 +26,8 @@ class Ranking(Struct, frozen=True):
     # The verdict in a sentence, and what to bear in mind with it.
     answer: str
     caveats: list[str]
+    # With this, the trials that may win have a fleet, and are ranked by its monthly bill.
+    sizing: Sizing | None = None
 
     @property
     def rows(self) -> list[Row]:
@@ -62,7 +66,11 @@ def rankings(trials: Sequence[TrialResult], limits: slo.Slo) -> list[Ranking]:
         trials, lambda t: (source_group(t.row), t.row.family or t.row.model, t.row.workload)
     )
     keys = sorted(rivals, key=lambda key: _SOURCE_ORDER.index(key[0]))
-    return [_ranking(rivals[key], limits) for key in keys]
+    # Like the SLO, the traffic is shared by all runs, so that their bills can be compared.
+    settings = ReportSettings()
+    for trial in trials:
+        settings = trial.runs[0].report_settings.over(settings)
+    return [_ranking(rivals[key], limits, Sizing.of(settings)) for key in keys]
 
 
 def may_win(trial: TrialResult, limits: slo.Slo) -> bool:
@@ -78,14 +86,18 @@ def nearest_miss(
     return min(misses, key=lambda pair: pair[1].worst_ratio, default=None)
 
 
-def own_caveats(trial: TrialResult, rivals: Rivals, limits: slo.Slo) -> Iterator[str]:
+def own_caveats(
+    trial: TrialResult, rivals: Rivals, limits: slo.Slo, sizing: Sizing | None = None
+) -> Iterator[str]:
     """The caveats that a trial has as the winner, whatever the prices are."""
     row = trial.row
-    if row.users_at_rate > 1:
+    if sizing:
+        yield from fleet_text.caveats(row, sizing, limits)
+    elif row.users_at_rate > 1:
         yield f"That rate is about {row.users_at_rate:,} concurrent users."
     if trial.searched and row.search != "answer":
         yield "It is a probe: its search answered with a higher load, which misses this SLO."
-    if row.utilization and row.utilization < 1:
+    if row.utilization and row.utilization < 1 and not sizing:
         yield f"Costs assume that the hardware serves {row.utilization * 100:g}% of the time."
     if warnings := sorted({f.code for f in row.findings if f.severity == "warning"}):
         yield f"Read its findings first: {', '.join(warnings)}."
@@ -106,18 +118,69 @@ def _usd(trial: TrialResult) -> float:
     return math.inf if (usd := trial.row.ranked_cost) is None else usd
 
 
-def _ranking(rivals: Sequence[TrialResult], limits: slo.Slo) -> Ranking:
-    def rank(trial: TrialResult) -> tuple[bool, bool, float, float]:
-        row = trial.row
-        return not row.valid, not may_win(trial, limits), _usd(trial), -(row.ranked_throughput or 0)
+def _ranking(rivals: Sequence[TrialResult], limits: slo.Slo, sizing: Sizing | None) -> Ranking:
+    def rank(trial: TrialResult) -> tuple[float, ...]:
+        row, speed = trial.row, trial.row.ranked_throughput or 0
+        return not row.valid, not may_win(trial, limits), *fleet_rank(row), _usd(trial), -speed
 
-    ordered = sorted(searches.with_competing(rivals, lambda t: may_win(t, limits)), key=rank)
-    trials = [
-        replace(trial, name=name, row=_with_verdict(trial, ordered[0], limits))
-        for trial, name in zip(ordered, names.setup_names(ordered), strict=True)
-    ]
+    def sized(trial: TrialResult) -> TrialResult:
+        if not (sizing and may_win(trial, limits)):
+            return trial
+        return replace(trial, row=sizing.sized(trial.row, trial.bill))
+
+    competing = searches.with_competing(rivals, lambda t: may_win(t, limits))
+    ordered = sorted(map(sized, competing), key=rank)
+    named = zip(ordered, names.setup_names(ordered), strict=True)
+    trials = [replace(trial, name=name) for trial, name in named]
+    if sizing and trials[0].row.copies_needed:
+        trials = list(_with_fleet_verdicts(trials, sizing))
+        return Ranking(
+            trials, fleet_text.answer(trials[0].row), [*_of_fleet(trials, limits, sizing)], sizing
+        )
+    trials = [replace(trial, row=_with_verdict(trial, trials[0], limits)) for trial in trials]
     caveats = list(_caveats(trials, limits)) if trials[0].row.verdict else []
-    return Ranking(trials, _answer(trials, limits), caveats)
+    if sizing and may_win(trials[0], limits):
+        caveats.append("Its requests a second are unknown, so it sizes no fleet.")
+    return Ranking(trials, _answer(trials, limits), caveats, sizing)
+
+
+def _with_fleet_verdicts(trials: Sequence[TrialResult], sizing: Sizing) -> Iterator[TrialResult]:
+    """Another set-up ties if noise in the two rates could make its bill as low as the first's."""
+    first, seen = trials[0], set[str]()
+    for trial in trials:
+        copy, best = Copy.of(trial.row, trial.bill), first.row.usd_per_month
+        if best is None or not (copy and trial.row.copies_needed):
+            yield trial
+            continue
+        # A small fleet has the same bill at several loads. Only the best stands for its set-up.
+        tied = trial.name not in seen and _bills(trial, sizing)[0] <= _bills(first, sizing)[1]
+        seen.add(trial.name)
+        row = replace(
+            trial.row,
+            verdict="winner" if trial is first else "tie" if tied else None,
+            tie_usd_per_gpu_hour=sizing.tie_price(copy, trial.bill, best),
+        )
+        yield replace(trial, row=row)
+
+
+def _bills(trial: TrialResult, sizing: Sizing) -> tuple[float, float]:
+    copy = Copy.of(trial.row, trial.bill)
+    assert copy
+    return sizing.bill_range(copy, *rate_margins(trial))
+
+
+def rate_margins(trial: TrialResult) -> tuple[float, float]:
+    """The least and the most that its rate may be, as multiples of the measured one."""
+    rate = trial.estimate("request_throughput")
+    return (rate.lowest / rate.value, rate.highest / rate.value) if rate and rate.value else (1, 1)
+
+
+def _of_fleet(trials: Sequence[TrialResult], limits: slo.Slo, sizing: Sizing) -> Iterator[str]:
+    first = trials[0]
+    yield fleet_text.derivation(first.row, first.name, sizing, limits)
+    yield from fleet_text.against_api(first.row)
+    yield from fleet_text.ties([(t.name, t.row) for t in trials if t.row.verdict == "tie"])
+    yield from _caveats(trials, limits, sizing)
 
 
 def _with_verdict(trial: TrialResult, first: TrialResult, limits: slo.Slo) -> Row:
@@ -174,20 +237,23 @@ def _why_no_winner(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
     return f"{answer} The nearest is {trial.label}{missed}.{unknown}"
 
 
-def _caveats(trials: Sequence[TrialResult], limits: slo.Slo) -> Iterator[str]:
+def _caveats(
+    trials: Sequence[TrialResult], limits: slo.Slo, sizing: Sizing | None = None
+) -> Iterator[str]:
     winner, row = trials[0], trials[0].row
     if row.price_source == EXAMPLE_PRICE:
         yield "The price is only an example. Set your own with --price, or in the study."
     elif row.price_source or row.price_date:
         yield f"Price: {', '.join(filter(None, (row.price_source, row.price_date)))}."
-    if len({trial.row.utilization for trial in trials}) > 1:
+    if len({trial.row.utilization for trial in trials}) > 1 and not sizing:
         yield "Its rivals are priced at other utilizations; set one for all with --utilization."
-    yield from own_caveats(winner, Rivals(trials), limits)
+    yield from own_caveats(winner, Rivals(trials), limits, sizing)
     # A reader who sees a lower cost in the table needs to know why it did not win.
     if cheaper := next((t for t in trials if not t.row.valid and 0 < _usd(t) < _usd(winner)), None):
         reason = cheaper.row.findings[0].code
         yield f"{cheaper.label} shows {usd_text(_usd(cheaper))}, but is invalid ({reason})."
     if cheaper := next((t for t in trials if is_overloaded(t) and _usd(t) < _usd(winner)), None):
         yield f"{cheaper.label} shows {usd_text(_usd(cheaper))}, but was overloaded."
-    if unpriced := [t.hardware for t in trials if may_win(t, limits) and _usd(t) == math.inf]:
+    unpriced = [t.hardware for t in trials if may_win(t, limits) and _usd(t) == math.inf]
+    if unpriced and row.verdict:
         yield f"This hardware has no price, and was left out: {', '.join(dict.fromkeys(unpriced))}."

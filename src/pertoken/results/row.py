@@ -154,6 +154,20 @@ class Row(Struct, frozen=True, kw_only=True):
     # What the API would charge per million tokens, at this run's mix of input and output.
     api_usd_per_million_total: float | None = None
     break_even_million_tokens_per_month: float | None = None
+    # The fleet that the stated traffic needs. Only a run that may win has one.
+    copies_needed: int | None = None
+    gpus_needed: int | None = None
+    usd_per_month: float | None = None
+    # The bill if each hour paid only for the copies that it needs.
+    scaled_usd_per_month: float | None = None
+    # The mean traffic over what the whole fleet sustains.
+    fleet_utilization: float | None = None
+    # The monthly bill over the tokens that the traffic brings.
+    served_usd_per_million_output: float | None = None
+    served_usd_per_million_total: float | None = None
+    api_usd_per_month: float | None = None
+    # The fleet is cheaper than the API at every peak above this. None if it never is.
+    break_even_peak_rate: float | None = None
     # The price at which this set-up would cost what the winner does.
     tie_usd_per_gpu_hour: float | None = None
     meets_slo: bool | None = None

@@ -12,6 +12,7 @@ from pertoken.spec import price, price_lookup
 from pertoken.spec.document import YamlNode
 from pertoken.spec.price import ApiPrice, Price
 from pertoken.spec.price_sheet import read_sheet
+from pertoken.spec.traffic import Traffic, parse_traffic, read_traffic
 from pertoken.spec.values import Spec, parse_seconds
 
 __all__ = ["ApiPrice", "Price", "ReportSettings", "from_flags", "parse_slo", "read_report_settings"]
@@ -44,6 +45,10 @@ class ReportSettings(Spec, frozen=True, kw_only=True):
     input_price_ratio: float | None = None
     # The keys are models, or ANY_MODEL.
     api_prices: dict[str, ApiPrice] = {}
+    # With traffic, set-ups are ranked by the monthly bill of the fleet that serves it.
+    traffic: Traffic | None = None
+    # The share by which a fleet's capacity must exceed the peak traffic.
+    headroom: float | None = None
 
     def __post_init__(self) -> None:
         for name, seconds in self.slo.items():
@@ -104,6 +109,8 @@ def from_flags(
     bill: str | None = None,
     api_price: str | None = None,
     input_price_ratio: str | None = None,
+    traffic: str | None = None,
+    headroom: str | None = None,
 ) -> ReportSettings:
     """Parse the report flags. A --price overrides the sheet given with --prices."""
     settings = ReportSettings(
@@ -113,6 +120,8 @@ def from_flags(
         utilization=None if utilization is None else _utilization(utilization),
         input_price_ratio=None if input_price_ratio is None else _ratio(input_price_ratio),
         api_prices={} if api_price is None else {ANY_MODEL: ApiPrice.parse(api_price)},
+        traffic=None if traffic is None else parse_traffic(traffic),
+        headroom=None if headroom is None else _headroom(headroom),
     )
     return settings.over(ReportSettings(prices=read_sheet(sheet))) if sheet else settings
 
@@ -143,7 +152,14 @@ def _read_setting(key: str, node: YamlNode) -> object:
         return price.read_api_prices(node, ANY_MODEL)
     if key == "slo":
         return _read_slo(node)
-    parsers = {"bill": _bill, "utilization": _utilization, "input_price_ratio": _ratio}
+    if key == "traffic":
+        return read_traffic(node)
+    parsers = {
+        "bill": _bill,
+        "utilization": _utilization,
+        "input_price_ratio": _ratio,
+        "headroom": _headroom,
+    }
     return parsers[key](node.scalar(key))
 
 
@@ -206,6 +222,14 @@ def _utilization(text: str) -> float:
         raise InputError(
             f'a utilization is above 0 and at most 100%, like 60% or 0.6; not "{text}"'
         )
+    return share
+
+
+def _headroom(text: str) -> float:
+    share = _share(text)
+    # A bare 20 or 1.2 probably means 20%, and would multiply the fleet.
+    if share is None or (share >= 1 and "%" not in text):
+        raise InputError(f'headroom is written like 20% or 0.2; not "{text}"')
     return share
 
 

@@ -1,0 +1,149 @@
+"""A sized fleet in sentences, for rankings and for plans."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from pertoken.results import slo
+from pertoken.results.cost import gpu_label
+from pertoken.results.fleet import Copy, Sizing
+from pertoken.results.row import Row, is_paced
+from pertoken.spec.traffic import Traffic
+from pertoken.units import monthly_text, number_text, usd_text
+
+# A log's mean lengths may differ from the workload's by this factor without a caveat.
+_SIMILAR_LENGTHS = 1.1
+# A smaller copy is suggested if this share of the replicas would serve the traffic.
+_FEWER_REPLICAS = 0.9
+
+
+def answer(row: Row) -> str:
+    """Like "21 H200 GPUs, $31,600 a month; the API would cost $29,100." The row is sized."""
+    usd, api = row.usd_per_month, row.api_usd_per_month
+    bill = "with no price" if usd is None else f"{monthly_text(usd)} a month"
+    marks = [*row.marks, f"{row.failed:,} failed"] if row.failed else row.marks
+    mark = f" ({', '.join(marks)})" if marks else ""
+    theirs = "" if api is None else f"; the API would cost {monthly_text(api)}"
+    return f"{hardware(row)}, {bill}{mark}{theirs}."
+
+
+def hardware(row: Row) -> str:
+    """Like "21 H200 GPUs", or "3 servers" where no GPUs can be counted."""
+    if not (row.gpus_needed and row.gpu) or row.gpu == "cpu":
+        return _counted(row.copies_needed or 0, "server")
+    kinds = " and ".join(gpu_label(kind) for kind in row.gpu.split("+"))
+    return _counted(row.gpus_needed, f"{kinds} GPU")
+
+
+def traffic_text(traffic: Traffic) -> str:
+    """Like "40 requests a second at peak, and 18 on average"."""
+    peak, mean = _rate(traffic.peak), _rate(traffic.mean)
+    rates = f"{peak} request{'s' * (peak != '1')} a second"
+    return f"{rates} at all hours" if peak == mean else f"{rates} at peak, and {mean} on average"
+
+
+def derivation(row: Row, name: str, sizing: Sizing, limits: slo.Slo) -> str:
+    """How the count follows from the traffic. `name` is the set-up's."""
+    copies = row.copies_needed or 0
+    which = f"1 copy of {name}, which" if copies == 1 else f"{copies:,} copies of {name}. Each"
+    return (
+        f"That is {which} serves {_rate(row.request_throughput or 0)} requests a second"
+        f"{slo.within(limits)}. The traffic is {traffic_text(sizing.traffic)}, and the fleet has "
+        f"at least {sizing.headroom * 100:g}% of headroom."
+    )
+
+
+def against_api(row: Row) -> Iterator[str]:
+    """Which is cheaper, and the traffic at which that turns."""
+    usd, api, turn = row.usd_per_month, row.api_usd_per_month, row.break_even_peak_rate
+    if usd is None or api is None:
+        return
+    cheaper, gap = "The API" if api < usd else "The fleet", monthly_text(abs(usd - api))
+    now = "Both cost the same" if abs(usd - api) < 0.005 else f"{cheaper} saves {gap} a month"
+    if turn is None:
+        yield f"{now}. This fleet does not beat the API at any traffic of this shape."
+    else:
+        yield (
+            f"{now}. The fleet is cheaper at every peak above {_rate(turn)} requests a second, "
+            "if the traffic keeps its shape."
+        )
+
+
+def ties(rivals: Sequence[tuple[str, Row]]) -> Iterator[str]:
+    """Name the first of the set-ups that tie with the winner."""
+    if rivals:
+        (name, row), rest = rivals[0], len(rivals) - 1
+        fleet = f"{hardware(row)}, {monthly_text(row.usd_per_month or 0)} a month"
+        yield f"It ties with {name} ({fleet})" + (
+            f" and {_counted(rest, 'other')}." if rest else "."
+        )
+
+
+def usage(row: Row, sizing: Sizing) -> Iterator[str]:
+    """How busy the fleet is, what its tokens cost, and what scaling it would save."""
+    busy = f"The fleet is {row.fleet_utilization or 0:.0%} busy"
+    if (usd := getattr(row, f"served_usd_per_million_{row.ranked_tokens}")) is None:
+        yield f"{busy}."
+        return
+    yield f"{busy}, so a million {row.ranked_tokens} tokens served cost {usd_text(usd)}."
+    scaled = row.scaled_usd_per_month
+    if scaled is not None and not math.isclose(scaled, row.usd_per_month or 0):
+        assumed = "" if sizing.traffic.hourly else ", if each hour is at the peak or idle"
+        yield f"Scaled by the hour, it would cost {monthly_text(scaled)} a month{assumed}."
+
+
+def caveats(row: Row, sizing: Sizing, limits: slo.Slo) -> Iterator[str]:
+    """What makes a run's rate a doubtful basis for this traffic, whatever the prices are."""
+    if not is_paced(row):
+        yield (
+            "Its rate comes from a closed loop, which has no bursts of arrivals, so real traffic "
+            "may need more copies. Search for a rate, with `load: auto` and an SLO."
+        )
+    elif row.search != "answer":
+        yield (
+            "Its rate comes from a fixed run, so a copy may sustain more. Search for the highest "
+            "rate, with `load: auto` and an SLO."
+        )
+    if row.basis != "steady":
+        yield "Its run was not measured in steady state, so that rate may not hold."
+    if not limits:
+        yield "No SLO was set, so the fleet is sized for throughput, whatever the latency."
+    yield from _other_lengths(row, sizing.traffic)
+    yield from _spare_replicas(row, sizing)
+    if row.utilization and row.utilization < 1:
+        yield "The monthly bill ignores `utilization`, since the traffic decides how busy it is."
+
+
+def _other_lengths(row: Row, traffic: Traffic) -> Iterator[str]:
+    if not (row.mean_lengths and traffic.input_tokens and traffic.output_tokens):
+        return
+    (inputs, outputs), logged = row.mean_lengths, (traffic.input_tokens, traffic.output_tokens)
+    ratios = (logged[0] / inputs, logged[1] / outputs)
+    if any(max(ratio, 1 / ratio) > _SIMILAR_LENGTHS for ratio in ratios):
+        yield (
+            f"The log's requests average {logged[0]:,.0f} tokens in and {logged[1]:,.0f} out, but "
+            f"the fleet and the API are priced for this workload's {inputs:,.0f} and "
+            f"{outputs:,.0f}. Use the log as the workload."
+        )
+
+
+def _spare_replicas(row: Row, sizing: Sizing) -> Iterator[str]:
+    """A fleet grows by whole copies, which is wasteful if it is small and a copy is large."""
+    each, rate = row.replicas or 1, row.request_throughput
+    if not rate or each == 1 or (row.gpus_used or 0) < each:
+        return
+    have = each * (row.copies_needed or 0)
+    needed = sizing.copies(Copy(rate=rate / each))
+    if needed <= _FEWER_REPLICAS * have:
+        yield (
+            f"About {needed:,} of its {have:,} replicas would be enough. If you can rent fewer "
+            "GPUs than a whole copy has, measure that set-up too."
+        )
+
+
+def _rate(rate: float) -> str:
+    text = number_text(rate)
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
