@@ -1,15 +1,18 @@
-"""Reads flags from a command line, in any spelling that an engine accepts."""
+"""Reads and writes the flags of a command line, in any spelling that an engine accepts."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pertoken.errors import InputError
 
 # These are refused. A flag that only might take a secret is passed on, and hidden when shown.
 _SECRET_FLAG = re.compile(r"--.*(api-?key|(hf|access|auth)-token|password|secret)")
 _SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+# A switch's state, a value, several values, or an object to pass as JSON. None leaves the flag out.
+FlagValue = bool | str | float | list[str] | dict[str, Any] | None
 
 
 class Flag(NamedTuple):
@@ -49,10 +52,39 @@ def further_values(args: Sequence[str], *names: str) -> list[int]:
     return [at for rest in after for at in takewhile(lambda at: not _is_flag(args[at]), rest)]
 
 
+def values_by_name(args: Sequence[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """All the words after each flag, by its name without dashes. Those before any are under ""."""
+    found, name = dict[str, list[str]](), ""
+    for word in args:
+        if _is_flag(word):
+            typed, _, word = word.partition("=")
+            head, dot, key = typed.partition(".")
+            name = aliases.get(head, head).replace("_", "-").lstrip("-") + dot + key
+        found.setdefault(name, []).extend(filter(None, [word]))
+    return {name: " ".join(words) for name, words in found.items()}
+
+
 def without(args: Sequence[str], *names: str) -> tuple[str, ...]:
     dropped = {at for flag in flags(args) if flag.is_one_of(names) for at in flag.positions}
     dropped.update(further_values(args, *names))
     return tuple(word for at, word in enumerate(args) if at not in dropped)
+
+
+def words_of(name: str, value: str | float | list[str] | dict[str, Any]) -> tuple[str, ...]:
+    if isinstance(value, list):
+        return (name, *value)
+    text = json.dumps(value) if isinstance(value, dict) else str(value)
+    return (f"{name}={text}",) if _is_flag(text) else (name, text)
+
+
+def refuse_joined(words: Sequence[str]) -> None:
+    """The items of a list are the words of one command, and not its variants."""
+    for word in words:
+        if joined := re.match(r"(--?[A-Za-z][\w.-]*)(\s|=\S*\s+--[A-Za-z])", word):
+            raise InputError(
+                f"each item of a list in args is one word of one command, but {joined[1]} has more "
+                "words in its item; to compare settings, use flags: {max-num-seqs: [128, 256]}"
+            )
 
 
 def refuse_secrets(words: Sequence[str]) -> None:

@@ -10,7 +10,18 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from pertoken.engines.args import expanded, flags, further_values, refuse_secrets, value_of, without
+from pertoken.engines.args import (
+    FlagValue,
+    expanded,
+    flags,
+    further_values,
+    refuse_joined,
+    refuse_secrets,
+    value_of,
+    values_by_name,
+    without,
+    words_of,
+)
 from pertoken.engines.reported import GetJson, Metric, version_text
 from pertoken.errors import InputError
 from pertoken.records.machine import Gpu
@@ -112,6 +123,10 @@ class Engine(ABC):
     # The environment variable from which it reads the API key that clients must send.
     key_variable: ClassVar[str] = "OPENAI_API_KEY"
     takes_key: ClassVar[bool] = True
+    # The long name of each flag that has a short one, and other flags with two names.
+    aliases: ClassVar[dict[str, str]] = {}
+    # The switches that are or may be on by default, and that "--no-" turns off.
+    on_by_default: ClassVar[tuple[str, ...]] = ()
     # Flags that cannot be given in `args`, and the reason why.
     reserved_flags: ClassVar[dict[tuple[str, ...], str]] = {}
     # These are reserved too if the deployment has the key `kv_cache`.
@@ -197,6 +212,7 @@ class Engine(ABC):
 
     def _with_checked_args(self) -> Deployment:
         deployment = self._with_flags_moved()
+        refuse_joined(deployment.args)
         refuse_secrets(deployment.args)
         cache = {self.cache_flags: "the key kv_cache decides it"} if deployment.kv_cache else {}
         for flag in flags(deployment.args):
@@ -258,6 +274,34 @@ class Engine(ABC):
 
     def arg(self, *names: str) -> str | None:
         return value_of(self.deployment.args, *names)
+
+    def spellings(self, name: str) -> list[str]:
+        """Every name of one flag, with the long one first. Its dashes may be left out."""
+        typed = self._dashed(name).replace("_", "-")
+        long = self.aliases.get(typed, typed).replace("--no-", "--", 1)
+        names = (long, f"--no-{long[2:]}")
+        return [*names, *(alias for alias, other in self.aliases.items() if other in names)]
+
+    def has_flag(self, name: str) -> bool:
+        return self.arg(*self.spellings(name)) is not None
+
+    def flag_words(self, name: str, value: FlagValue) -> tuple[str, ...]:
+        """The words that give a flag this value."""
+        name, (long, negated, *_) = self._dashed(name), self.spellings(name)
+        if (
+            value is False
+            and long in self.on_by_default
+            and not name.startswith(("--no-", "--no_"))
+        ):
+            return (negated,)
+        if value is None or isinstance(value, bool):
+            return (name,) if value else ()
+        return words_of(name, value)
+
+    @property
+    def stated_flags(self) -> dict[str, str]:
+        """The value of each flag that tells it from another deployment, by its bare long name."""
+        return values_by_name(self.setup_args, self.aliases)
 
     @property
     def reads_gguf(self) -> bool:
@@ -341,6 +385,11 @@ class Engine(ABC):
     def relevant_log(cls, log: str) -> str:
         """The log without the prefixes and harmless errors that would hide a failure's cause."""
         return log
+
+    def _dashed(self, name: str) -> str:
+        if name.startswith("-"):
+            return name
+        return f"-{name}" if len(name) == 1 or f"-{name}" in self.aliases else f"--{name}"
 
     def _with_flags_moved(self) -> Deployment:
         """Secrets go to `env`, since all users can read a command line."""

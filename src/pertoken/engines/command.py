@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from pertoken.engines.args import refuse_secrets
+from pertoken.engines.args import refuse_secrets, values_by_name
 from pertoken.engines.base import Launch
 from pertoken.engines.gguf import GgufEngine
 from pertoken.engines.simulator import Simulator
@@ -70,6 +70,10 @@ class CustomCommand(GgufEngine):
     @property
     def takes_length(self) -> bool:
         return self._mentions("{max_model_len}")
+
+    @property
+    def stated_flags(self) -> dict[str, str]:
+        return values_by_name(self._template, {})
 
     @property
     def reads_gguf(self) -> bool:

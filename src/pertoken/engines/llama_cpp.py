@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pertoken.engines.args import FlagValue
 from pertoken.engines.base import Image, Launch
 from pertoken.engines.gguf import GgufEngine
 from pertoken.engines.reported import GetJson, Metric, token_count, version_text
@@ -11,6 +12,7 @@ from pertoken.records.run import EngineFacts
 
 _DEFAULT_SLOTS = 4
 _DEFAULT_CONTEXT = 4096
+_ON_OR_OFF = ("--flash-attn", "--fit", "--reasoning")
 
 
 class LlamaCpp(GgufEngine):
@@ -22,6 +24,36 @@ class LlamaCpp(GgufEngine):
     images = (Image("ghcr.io/ggml-org/llama.cpp:server-cuda-b9014", (12, 8), 5),)
     compile_caches = {"CUDA_CACHE_PATH": "cuda"}
     key_variable = "LLAMA_API_KEY"
+    aliases = {
+        "-np": "--parallel", "-t": "--threads", "-tb": "--threads-batch", "-s": "--seed",
+        "-b": "--batch-size", "-ub": "--ubatch-size", "-fa": "--flash-attn",
+        "-ctk": "--cache-type-k", "-ctv": "--cache-type-v", "-cram": "--cache-ram",
+        "-ngl": "--n-gpu-layers", "--gpu-layers": "--n-gpu-layers", "-ot": "--override-tensor",
+        "-sm": "--split-mode", "-ts": "--tensor-split", "-md": "--model-draft",
+        "-cmoe": "--cpu-moe", "-ncmoe": "--n-cpu-moe", "-kvu": "--kv-unified",
+        "-cb": "--cont-batching", "-nocb": "--no-cont-batching", "-nkvo": "--no-kv-offload",
+        "-hf": "--hf-repo", "-hft": "--hf-token",
+    }
+    on_by_default = (
+        *(
+            "--cont-batching",
+            "--cache-prompt",
+            "--cache-idle-slots",
+            "--kv-offload",
+            "--op-offload",
+        ),
+        *(
+            "--kv-unified",
+            "--mmap",
+            "--repack",
+            "--warmup",
+            "--jinja",
+            "--slots",
+            "--webui",
+            "--ui",
+        ),
+        *("--mmproj-auto", "--mmproj-offload", "--prefill-assistant", "--escape"),
+    )
     reserved_flags = {
         ("--ctx-size", "-c"): "the key max_model_len sets the context of each request",
         ("--host", "--port"): "pertoken picks the address and the ports",
@@ -60,6 +92,11 @@ class LlamaCpp(GgufEngine):
         if deployment.tensor_parallel > 1 and self.arg("-sm", "--split-mode") is None:
             words += ["--split-mode", "tensor"]
         return [*words, *deployment.args]
+
+    def flag_words(self, name: str, value: FlagValue) -> tuple[str, ...]:
+        if isinstance(value, bool) and self.spellings(name)[0] in _ON_OR_OFF:
+            value = "on" if value else "off"
+        return super().flag_words(name, value)
 
     def entrypoint(self, program: str) -> str:
         official = self.image.startswith("ghcr.io/ggml-org/llama.cpp:")

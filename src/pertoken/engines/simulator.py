@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec.structs import asdict, replace
 
 from pertoken.catalog import quantization
-from pertoken.engines.args import Flag, flags, without
+from pertoken.engines.args import Flag, flags, values_by_name, without
 from pertoken.engines.base import KV_CACHE_DTYPES, Engine, Launch
 from pertoken.engines.reported import GetJson, Metric
 from pertoken.engines.vllm import Vllm
@@ -27,7 +27,6 @@ _MODELLED: dict[str, Callable[[str], bool]] = {
     **dict.fromkeys(["--enable-expert-parallel", "-ep"], operator.not_),
     "--kv-cache-dtype": lambda value: value.lower() in KV_CACHE_DTYPES,
 }
-_LONG_NAMES = {"-q": "--quantization", "-ep": "--enable-expert-parallel"}
 # A rehearsal keeps the real deployment's `engine` and `env` in `args`, under these names.
 _ENGINE, _ENV = "--engine", "--env"
 
@@ -86,7 +85,7 @@ class Simulator(Vllm):
         if self.arg(*self.eager_flags) is not None:
             words += ["--enforce-eager"]
         for name, value, _ in filter(_is_modelled, flags(deployment.args)):
-            words += filter(None, [_LONG_NAMES.get(name, name), value])
+            words += filter(None, [self.aliases.get(name, name), value])
         return words
 
     def environment(self, launch: Launch) -> dict[str, str]:
@@ -98,6 +97,16 @@ class Simulator(Vllm):
         return without(
             self.deployment.args, "--speed-up", *(_MODELLED if self.arg(_ENGINE) else ())
         )
+
+    @property
+    def stated_flags(self) -> dict[str, str]:
+        """Those of the deployment that it rehearses."""
+        env = (flag.value.partition("=") for flag in flags(self.setup_args) if flag.name == _ENV)
+        own = values_by_name(without(self.setup_args, _ENV), self.aliases)
+        if real := own.pop("engine", None):
+            with suppress(ValueError):
+                own |= values_by_name(shlex.split(real), {})
+        return own | {f"env {name}": text for name, _, text in env}
 
     @property
     def notes(self) -> list[str]:

@@ -45,6 +45,19 @@ class Vllm(Engine):
         "CUDA_CACHE_PATH": "cuda",
     }
     key_variable = "VLLM_API_KEY"
+    aliases = {
+        "-q": "--quantization", "-ep": "--enable-expert-parallel", "-ac": "--attention-config",
+        "-sc": "--speculative-config", "-cc": "--compilation-config",
+        "-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size", "-dcp": "--decode-context-parallel-size",
+    }
+    on_by_default = (
+        *("--enable-prefix-caching", "--enable-chunked-prefill", "--async-scheduling"),
+        *("--enable-flashinfer-autotune", "--enable-batch-sharded-sampling", "--dcp-q-replicate"),
+        *("--scheduler-reserve-full-isl", "--swa-bounded-replay", "--mm-device-do-normalize"),
+        *("--disable-cascade-attn", "--disable-hybrid-kv-cache-manager", "--use-tqdm-on-load"),
+        *("--disable-nccl-for-dp-synchronization", "--enable-log-deltas"),
+    )
     reserved_flags = {
         ("--tensor-parallel-size", "-tp"): "the key tensor_parallel sets it",
         ("--pipeline-parallel-size", "-pp"): "the key pipeline_parallel sets it",

@@ -1,5 +1,6 @@
 """What a run was set up to measure: as the first keys of its row, and as flat settings."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,8 +39,10 @@ def row_of(run: Run, figures: Mapping[str, Any]) -> Row:
         name=_name(run),
         engine=_engine(run),
         engine_version=run.engine.version or run.setup.get("package_version"),
+        engine_args=shlex.join(engines.of(deployment).setup_args) or None,
         workload=workloads.kind(trial.workload).label,
         model=deployment.model or None,
+        family=deployment.family_name or None,
         quantization=run.model.quantization,
         weights_gib=run.model.weights_gib,
         random_weights=run.model.random_weights if layout and not run.reported else None,
@@ -100,7 +103,7 @@ def without(settings: FlatSettings, *keys: str) -> frozenset[tuple[str, str]]:
 
 def _name(run: Run) -> str | None:
     if not run.reported:
-        return None
+        return run.trial.deployment.name
     settings = (f"{key}={value}" for key, value in run.reported.metadata.items())
     return ", ".join(filter(None, (run.reported.label, *settings))) or None
 

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import force_setattr
 
+from pertoken.spec.family import inferred_family
 from pertoken.spec.values import (
     Count,
     Positive,
@@ -114,11 +115,10 @@ class Deployment(Spec, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         """Like "Qwen3-32B 2×TP4, cache cpu"."""
-        layout = self.layout or self._layout(1).of_replica
         is_named = isinstance(self.engine, str) and self.engine not in ("vllm", "sim")
         engine = f", {self.engine}" if is_named else ""
         cache = f", cache {self.kv_tier}" if self.kv_tier else ""
-        return f"{self.model_name} {layout}{engine}{cache}"
+        return f"{self.model_name} {self.layout_text}{engine}{cache}"
 
     @property
     def has_expert_flag(self) -> bool:
@@ -128,6 +128,19 @@ class Deployment(Spec, frozen=True, kw_only=True):
     @property
     def model_name(self) -> str:
         return short_model_name(self.model)
+
+    @property
+    def family_name(self) -> str:
+        return self.family or inferred_family(self.model)
+
+    @property
+    def family_key(self) -> str:
+        """Equal for the deployments of one family. Publishers differ in their use of capitals."""
+        return self.family_name.casefold()
+
+    @property
+    def layout_text(self) -> str:
+        return str(self.layout or self._layout(1).of_replica)
 
     @property
     def layout(self) -> Layout | None:

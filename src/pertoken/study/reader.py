@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pertoken import engines, workloads
 from pertoken.deploy import kv_cache, placement
+from pertoken.engines import variants
 from pertoken.engines.simulator import Simulator
 from pertoken.errors import InputError, did_you_mean
 from pertoken.hosts.backends import BACKENDS
@@ -22,13 +23,13 @@ from pertoken.spec.quality import read_quality
 from pertoken.spec.report_settings import ReportSettings, read_report_settings
 from pertoken.spec.study import LOCAL, Experiment, Scenario, Searched, Study
 from pertoken.spec.workload import Workload
-from pertoken.study import server_benchmark
+from pertoken.study import engine_flags, server_benchmark
 
 KEYS = (
     *("name", "hosts", "deployments", "workload", "load", "quality"),
     *ReportSettings.__struct_fields__,
 )
-_BESIDE_DEPLOYMENT = ("hosts", "workload", "load")
+_BESIDE_DEPLOYMENT = ("hosts", "workload", "load", "flags")
 _SEARCHED: tuple[Searched, ...] = ("concurrency", "rate")
 
 
@@ -95,10 +96,19 @@ def _experiments(
     load = keys.pop("load", study.get("load", _with(entry, {})))
     scenarios = _scenarios(workload, load)
     search_layout = _take_auto(keys, "tensor_parallel")
+    choices = engine_flags.choices(keys.pop("flags", None))
+    for key in keys.keys() & {"name", "family"}:
+        keys[key].scalar(key)
+    stated = axes.build(_with(entry, keys), Deployment, "a deployment")
+    axes.check_size(entry, len(stated), len(choices))
     deployments, notes = [], set[str]()
-    for deployment in axes.build(_with(entry, keys), Deployment, "a deployment"):
+    for plain, choice in itertools.product(stated, choices):
+        deployment = engine_flags.with_flags(plain, choice)
         with next((keys[key] for key in ("args", "env", "engine") if key in keys), entry).located():
-            deployments.append(engines.of(deployment).validated())
+            try:
+                deployments.append(engines.of(deployment).validated())
+            except InputError as error:
+                raise engine_flags.located(error, deployment, choice) from None
         notes.update(engines.of(deployment).unused_args)
         with keys.get("image", entry).located():
             engines.check_image(deployment)
@@ -120,7 +130,17 @@ def _experiments(
             notes=tuple(notes),
             place=f"{entry.path}:{entry.line}",
         )
-        for deployment in kv_cache.with_baselines(deployments)
+        for deployment in _named_apart(kv_cache.with_baselines(deployments))
+    ]
+
+
+def _named_apart(deployments: list[Deployment]) -> list[Deployment]:
+    """The variants of one entry have its name, followed by what differs among them."""
+    if not (name := " ".join((deployments[0].name or "").split())):
+        return deployments
+    return [
+        replace(one, name=f"{name}, {own}" if own else name)
+        for one, own in zip(deployments, variants.differences(deployments), strict=True)
     ]
 
 

@@ -17,6 +17,7 @@ _AUTO: Schema = {"const": "auto"}
 _TEXT: Schema = {"type": "string"}
 _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 _SECONDS: Schema = {"type": ["string", "integer"], "examples": ["50ms", "2s", "10m"]}
+_FLAGS: Schema = {"type": ["object", "null"], "examples": [{"max-num-seqs": [128, 256]}]}
 _SPEED: Schema = {"type": ["number", "string"], "exclusiveMinimum": 0, "examples": [25]}
 
 
@@ -26,7 +27,8 @@ def schema_text() -> str:
     shared = {"workload": _axis(_of(inspect.type_info(Workload))), "load": _axis(_any(load, _AUTO))}
     measured = {name: {"$ref": f"#/definitions/{name}"} for name in shared}
     deployment = _struct(inspect.type_info(Deployment), auto=("tensor_parallel",))
-    deployment["properties"] |= measured | {"hosts": _axis(_TEXT)}
+    deployment["properties"] |= measured | {"hosts": _axis(_TEXT), "flags": _axis(_FLAGS)}
+    deployment["properties"] |= {"name": _SCALAR, "family": _SCALAR}
     host = _any(_struct(inspect.type_info(Host), axes=False), {"type": "null"})
     keys = {
         "name": _SCALAR,

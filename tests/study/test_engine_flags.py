@@ -1,0 +1,109 @@
+import json
+import shlex
+
+import jsonschema
+import pytest
+import yaml
+
+from pertoken import store
+from pertoken.errors import InputError
+from pertoken.study.reader import read_study
+from pertoken.study.schema import schema_text
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*lines):
+        text = "\n    ".join(["deployments:\n  - model: org/model", *lines])
+        (tmp_path / "study.yaml").write_text(text)
+        found = [one.deployment for one in read_study(tmp_path / "study.yaml").experiments]
+        jsonschema.validate(yaml.safe_load(text), json.loads(schema_text()))
+        return found
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "commands"),
+    [
+        ("vllm", "{a1: [1, 2], b1: [x, y]}", [f"--a1 {a} --b1 {b}" for a in "12" for b in "xy"]),
+        ("vllm", "[{a1: 1, b1: x}, {a1: [2, 2]}, {}]", ["--a1 1 --b1 x", "--a1 2", ""]),
+        ("vllm", "{enforce-eager: [true, false]}", ["--enforce-eager", ""]),
+        ("vllm", "{enable_prefix_caching: false}", ["--no-enable-prefix-caching"]),
+        ("vllm", "{no-enable-prefix-caching: [true, false]}", ["--no-enable-prefix-caching", ""]),
+        ("vllm", "{q: [null, fp8]}", ["", "-q fp8"]),
+        (
+            "vllm",
+            "{--seed: 010, share: 0.90, word: 'true'}",
+            ["--seed 010 --share 0.90 --word true"],
+        ),
+        ("vllm", "{sizes: [[1, 2], [4]], low: -1}", ["--sizes 1 2 --low -1", "--sizes 4 --low -1"]),
+        ("vllm", "{text: 'a b; c', other: -x}", ["--text 'a b; c' --other=-x"]),
+        (
+            "vllm",
+            "{sc: {method: ngram, k: [1, 2]}}",
+            ["""-sc '{"method": "ngram", "k": [1, 2]}'"""],
+        ),
+        (
+            "llama.cpp",
+            "{np: 2, -xy: 1, fa: [true, off]}",
+            ["-np 2 -xy 1 -fa on", "-np 2 -xy 1 -fa off"],
+        ),
+        ("tensorrt-llm", "{max_batch_size: 8}", ["--max_batch_size 8"]),
+    ],
+)
+def test_flags_are_the_same_deployments_as_args(read, engine, flags, commands):
+    found = read(f"engine: {engine}", "args: --first", f"flags: {flags}")
+    assert [shlex.join(one.args[1:]) for one in found] == commands
+    for one, command in zip(found, commands, strict=True):
+        (typed,) = read(f"engine: {engine}", f"args: {json.dumps(f'--first {command}')}")
+        assert store.deployment_key(typed) == store.deployment_key(one)
+
+
+def test_a_flag_with_its_own_key_moves_there(read):
+    found = read("flags: {max-model-len: [4096, 8192], api-key: abcdefgh}")
+    assert [(one.max_model_len, one.args) for one in found] == [(4096, ()), (8192, ())]
+    assert found[0].env == {"VLLM_API_KEY": "abcdefgh"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["args: --max_num_seqs=8", "flags: {max-num-seqs: 4}"], ":4: max-num-seqs is in both"),
+        (["args: -q fp8", "flags: {quantization: null}"], ":4: quantization is in both"),
+        (["args: --no-async-scheduling", "flags: {async-scheduling: true}"], ":4: async-sch.*both"),
+        (["flags: {q: fp8, quantization: awq}"], ":3: quantization and q are the same flag"),
+        (["args: --seed 1", "flags:", "  port: 80"], ":5: --port cannot be given in flags"),
+        (["args: --port 1", "flags: {seed: 1}"], ":3: --port cannot be given in args"),
+        (["flags: {tp: [1, 2]}"], ":3: -tp cannot be given in flags, because the key tensor_par"),
+        (["flags: {redis-password: abc}"], ":3: --redis-password would put a secret"),
+        (["flags: {seed: []}"], ":3: seed is an empty list"),
+        (["flags: --seed 1"], ':3: flags must be "name: value" pairs'),
+        (["flags: [--seed 1, --seed 2]"], ':3: flags must be "name: value" pairs'),
+        (["flags: {seed 1}"], ':3: "seed 1" is not a flag'),
+        (["flags: {seed:1}"], ':3: "seed:1" is not a flag'),
+        (['flags: {seed: "a\\0"}'], ":3: seed holds a character"),
+        ([f"flags: { {f'f{n}': [1, 2] for n in range(40)} }"], ":3: the lists and counts here"),
+        (["args: [--max-num-seqs 128, --max-num-seqs 256]"], r":3: each item .* use flags: \{"),
+        (["args: [--enforce-eager, --seed=1 --dtype=half]"], r":3: each item .* use flags: \{"),
+        (["name: [a, b]"], ":3: name takes one value"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(read, lines, message):
+    with pytest.raises(InputError, match=message):
+        read(*lines)
+
+
+def test_a_list_of_single_words_is_one_command(read):
+    (one,) = read("args: [--seed, 1, --chat-template, 'a b', '--other=c d']")
+    assert one.args == ("--seed", "1", "--chat-template", "a b", "--other=c d")
+
+
+def test_a_name_gets_what_differs_and_is_no_part_of_the_identity(read):
+    lines = "tensor_parallel: [1, 2]", "flags: {seed: 1, max-num-seqs: [null, 256]}"
+    named = read("name: base", "family: Other", *lines)
+    assert [one.name for one in named] == [
+        *("base, TP1", "base, TP1, max-num-seqs 256", "base, TP2", "base, TP2, max-num-seqs 256")
+    ]
+    assert [*map(store.deployment_key, named)] == [*map(store.deployment_key, read(*lines))]
+    assert [one.name for one in read("name: 8", "flags: {seed: 1}")] == ["8"]
