@@ -32,7 +32,7 @@ def test_a_finding_of_several_models_is_stated_once(blog_post):
 
 def test_rows_are_numbered_through_the_document(priced, tmp_path):
     document = written(priced("h100=2", "h200=3"), tmp_path / "a.md").read_text("utf-8")
-    lines = [line for table in markdown_tables(document) for line in table if "Set-up" in line]
+    lines = [line for table in markdown_tables(document) for line in table if "Failed" in line]
     assert [line["#"] for line in lines] == [str(number) for number in range(1, 25)]
     assert [line["#"] for line in lines if "5090" in line["Set-up"]][::4] == ["9", "21"]
     assert "#9–12, #21–24: There is no price for RTX 5090." in document

@@ -11,9 +11,11 @@ from rich.text import Text
 from pertoken.report import text
 from pertoken.report.tables import TextColumn
 from pertoken.results.row import Row
+from pertoken.units import UNKNOWN
 
 _GAP = "  "
-_NARROWEST_NAME = 14
+# Names wrap down to the first width before a table is split, and to the second before it is a list.
+_NARROW_NAME, _NARROWEST_NAME = 24, 14
 
 
 @dataclass
@@ -65,27 +67,35 @@ class Grid:
         whole = [column for part in parts for column in part]
         if _span(_widths([*self.keys, *whole])) <= room:
             parts = [sorted(whole, key=lambda column: column.left)]
-        tables = [[*self.keys, *part] for part in parts]
         name = next(index for index, column in enumerate(self.keys) if column.left)
-        widths = [_widths(columns) for columns in tables]
-        wanted, lacking = widths[0][name], max(_span(each) - room for each in widths)
-        if lacking > 0 and wanted - lacking < _NARROWEST_NAME:
+        wanted = _widths(self.keys)[name]
+
+        def fits(part: Sequence[TextColumn], name_width: int) -> bool:
+            return _span(_widths([*self.keys, *part])) - max(wanted - name_width, 0) <= room
+
+        parts = [
+            p for part in parts for p in ([part] if fits(part, _NARROW_NAME) else _split(part))
+        ]
+        if not all(fits(part, _NARROWEST_NAME) for part in parts):
             yield from self._list(whole)
             return
-        for number, (columns, each) in enumerate(zip(tables, widths, strict=True)):
-            each[name] -= max(_span(each) - room, 0)
+        for number, part in enumerate(parts):
+            widths = _widths(columns := [*self.keys, *part])
+            widths[name] -= max(_span(widths) - room, 0)
+            # The first table has every row. The others leave out rows with nothing to show.
+            indices = [i for i in range(len(part[0].cells)) if not number or _has_figures(part, i)]
             yield from [Text()] if number else ()
-            yield from self._table(console, columns, each)
+            yield from self._table(console, columns, widths, indices)
 
     def _table(
-        self, console: Console, columns: list[TextColumn], widths: list[int]
+        self, console: Console, columns: list[TextColumn], widths: list[int], indices: list[int]
     ) -> Iterator[Text]:
         spans = groupby(zip(columns, widths, strict=True), lambda pair: pair[0].group)
         upper = [_ruled(group, _span([width for _, width in pairs])) for group, pairs in spans]
         if any(column.group for column in columns):
             yield Text(_GAP.join(upper).rstrip(), "dim")
         yield Text(_line([column.heading for column in columns], columns, widths), "dim")
-        for index in range(len(columns[0].cells)):
+        for index in indices:
             cells = [
                 _wrapped(console, column.cells[index], width)
                 for column, width in zip(columns, widths, strict=True)
@@ -100,12 +110,20 @@ class Grid:
             yield Text(text.safe(" ".join(names)), f"bold {self._style(index)}")
             others = [key for key in self.keys if not key.left and key.heading != "#"]
             for group, same in groupby([*others, *columns], lambda column: column.group):
-                cells = [f"{c.heading} {c.cells[index]}".strip() for c in same if c.cells[index]]
-                if cells:
+                shown = [column for column in same if _has_figures([column], index)]
+                if cells := [f"{c.heading} {c.cells[index]}".strip() for c in shown]:
                     yield Text(text.safe(f"  {group}{': ' if group else ''}{', '.join(cells)}"))
 
     def _style(self, index: int) -> str:
         return self.styles[index] if self.styles else ""
+
+
+def _split(part: Sequence[TextColumn]) -> Iterator[list[TextColumn]]:
+    return filter(None, ([c for c in part if c.minor == minor] for minor in (False, True)))
+
+
+def _has_figures(columns: Sequence[TextColumn], index: int) -> bool:
+    return any(column.cells[index] not in (UNKNOWN, "") for column in columns)
 
 
 def _widths(columns: Sequence[TextColumn]) -> list[int]:

@@ -72,9 +72,12 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     rows = ranking.rows
     yield heading(ranking.title, ranking.workload, rows)
     yield f"**{escaped(ranking.answer)}** {escaped(' '.join(ranking.caveats))}".strip()
-    figures = tables.known(tables.costs(rows) + tables.throughputs(rows)) + tables.latencies(rows)
-    outcome = tables.figures(rows, "failed") + tables.known(tables.standings(rows))
-    yield table(tables.identity(ranking, first_number) + figures + outcome)
+    costs = tables.costs(rows) + tables.throughputs(rows)
+    costs = tables.known(costs + tables.figures(rows, "request_throughput", "duration"))
+    parts = [tables.known(tables.fleet(rows)), costs + tables.figures(rows, "failed")]
+    first, *others = filter(None, [*parts, tables.latencies(rows)])
+    first += tables.qualities(rows) + tables.known(tables.standings(rows))
+    yield from (table(tables.identity(ranking, first_number) + part) for part in [first, *others])
     yield escaped(" ".join(notes.of_table(rows)))
     yield escaped(" ".join(notes.of_winner(ranking)))
 

@@ -30,8 +30,14 @@ _MODEL_KEYS = (
     *("max_model_len", "max_concurrency", "request_rate", "burst", "basis"),
     *("completed", "failed", "duration", "total_input_tokens", "total_output_tokens"),
     *("request_throughput", "input_throughput", "output_throughput", "total_token_throughput"),
-    *(*LATENCY_KEYS, "acceptance_length", "mean_watts", "joules_per_output_token"),
+    *(*LATENCY_KEYS, "acceptance_length", "quality", "mean_watts", "joules_per_output_token"),
 )
+FLEET_KEYS = (
+    *("copies_needed", "gpus_needed", "fleet_utilization"),
+    *("usd_per_month", "scaled_usd_per_month", "api_usd_per_month"),
+    *("served_usd_per_million_output", "served_usd_per_million_total"),
+)
+_MAIN_FLEET_KEYS = ("copies_needed", "gpus_needed", "usd_per_month", "api_usd_per_month")
 
 
 class TextColumn(NamedTuple):
@@ -44,6 +50,8 @@ class TextColumn(NamedTuple):
     left: bool = False
     # If its cells are ratios of two costs: each row's trial and its baseline, for the page.
     pairs: Sequence[tuple[TrialResult, TrialResult] | None] = ()
+    # In a narrow terminal, it moves to a second table.
+    minor: bool = False
 
     @property
     def title(self) -> str:
@@ -83,6 +91,18 @@ def known(columns: Sequence[TextColumn]) -> list[TextColumn]:
 
 def costs(rows: Sequence[Row]) -> list[TextColumn]:
     return figures(rows, *THROUGHPUT_OF)
+
+
+def fleet(rows: Sequence[Row]) -> list[TextColumn]:
+    """The fleet that each row needs, if any has one. The page fills in unknown prices."""
+    if not any(row.copies_needed for row in rows):
+        return []
+    columns = figures(rows, *FLEET_KEYS)
+    return [column._replace(minor=column.key not in _MAIN_FLEET_KEYS) for column in columns]
+
+
+def qualities(rows: Sequence[Row]) -> list[TextColumn]:
+    return known(figures(rows, "quality"))
 
 
 def throughputs(rows: Sequence[Row]) -> list[TextColumn]:
@@ -134,7 +154,8 @@ def model_keys(rows: Sequence[Row]) -> list[str]:
         for key in _MODEL_KEYS
         if any(getattr(row, key) not in (None, _RARE_LAYOUT_KEYS.get(key)) for row in rows)
     )
-    return [*(column.key for column in known(figures(rows, *keys))), *THROUGHPUT_OF]
+    columns = known(figures(rows, *keys)) + costs(rows) + known(fleet(rows))
+    return [column.key for column in columns]
 
 
 def cache(comparison: CacheComparison) -> list[list[TextColumn]]:
