@@ -15,16 +15,30 @@ __all__ = [
     "Prediction",
     "Row",
     "bench",
+    "compare",
     "import_runs",
     "load_runs",
     "plan",
     "run",
     "to_dicts",
+    "winner",
+    "winners",
     "write_report",
 ]
 
 if TYPE_CHECKING:
-    from pertoken.api import bench, import_runs, load_runs, plan, run, to_dicts, write_report
+    from pertoken.api import (
+        bench,
+        compare,
+        import_runs,
+        load_runs,
+        plan,
+        run,
+        to_dicts,
+        winner,
+        winners,
+        write_report,
+    )
     from pertoken.planner.predict import Prediction
     from pertoken.results.row import Row
 else:

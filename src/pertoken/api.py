@@ -1,6 +1,6 @@
 """The Python API. Settings are written as in a study file, and results are rows.
 
-`**terms` takes a study's keys for pricing and ranking: prices, slo, utilization, bill and the like.
+`**terms` takes a study's keys for pricing and ranking: prices, slo, traffic, api_prices and the like.
 """
 
 import os
@@ -22,9 +22,13 @@ from pertoken.planner.predict import Prediction
 from pertoken.planner.query import PlanQuery
 from pertoken.planner.shape import load_shape
 from pertoken.progress import ProgressListener
+from pertoken.report.comparison import as_data
+from pertoken.results import compare as comparing
+from pertoken.results import grouped
 from pertoken.results.analysis import Results
+from pertoken.results.fleet import AnyRow, Sizing
 from pertoken.results.loader import load_results
-from pertoken.results.row import Row
+from pertoken.results.row import Row, source_group
 from pertoken.spec import axes, price_lookup
 from pertoken.spec.document import document_of
 from pertoken.spec.load import Load
@@ -36,6 +40,13 @@ from pertoken.study.reader import read_study
 from pertoken.study.runner import default_results, run_study
 
 PathLike = str | os.PathLike[str]
+
+
+class _Default(int):
+    """A default that can be told from the same number passed in."""
+
+
+_INPUT_TOKENS, _OUTPUT_TOKENS = _Default(1024), _Default(128)
 
 
 def run(
@@ -125,15 +136,23 @@ def plan(
     *,
     gpus: Sequence[str] = (),
     gpu_count: int | None = None,
-    input_tokens: int = 1024,
-    output_tokens: int = 128,
+    input_tokens: int = _INPUT_TOKENS,
+    output_tokens: int = _OUTPUT_TOKENS,
     concurrency: int | None = None,
     quantization: str | None = None,
     rate: float | None = None,
     **terms: Any,
 ) -> list[Prediction]:
-    """Predict fit, speed and cost, best first. Whatever is left out is searched."""
-    names = [gpus] if isinstance(gpus, str) else gpus
+    """Predict fit, speed and cost, best first. Whatever is left out is searched.
+
+    With a log as `traffic`, the lengths default to its means.
+    """
+    names, settings = [gpus] if isinstance(gpus, str) else gpus, _report_settings(terms)
+    if log := settings.traffic:
+        if log.input_tokens and input_tokens is _INPUT_TOKENS:
+            input_tokens = round(log.input_tokens)
+        if log.output_tokens and output_tokens is _OUTPUT_TOKENS:
+            output_tokens = round(log.output_tokens)
     query = PlanQuery(
         shape=load_shape(os.fspath(model), quantization),
         gpus=catalog.chosen(names),
@@ -142,9 +161,43 @@ def plan(
         output_tokens=_spec(output_tokens, Count, "output_tokens"),
         concurrency=_spec(concurrency, Count | None, "concurrency"),
         rate=_spec(rate, Rate | None, "rate"),
-        report_settings=_report_settings(terms),
+        report_settings=settings,
+        sizing=Sizing.of(settings),
     )
     return candidates.plan(query)
+
+
+def compare(
+    base: PathLike, new: PathLike, *, fail_on: Mapping[str, str] | None = None, **terms: Any
+) -> dict[str, Any]:
+    """What changed between two results folders, as `pertoken compare --json` prints it.
+
+    With gates like `fail_on={"output_throughput": "5%"}`, its "outcome" says whether they passed.
+    """
+    gates = comparing.parse_gates([f"{key}={share}" for key, share in (fail_on or {}).items()])
+    comparison = comparing.compare(_results([base], terms), _results([new], terms), gates)
+    return msgspec.json.decode(msgspec.json.encode(as_data(comparison)), type=dict[str, Any])
+
+
+def winners(rows: Sequence[AnyRow]) -> list[AnyRow]:
+    """The winner for each model and workload that has one. Of its repeats, the first is given."""
+    won = (row for row in rows if row.verdict == "winner")
+    rivals = grouped(won, lambda row: (source_group(row), row.family or row.model, row.workload))
+    return [repeats[0] for repeats in rivals.values()]
+
+
+def winner(rows: Sequence[AnyRow]) -> AnyRow:
+    """The cheapest valid row that meets the SLO. Raises InputError unless there is one."""
+    if len(found := winners(rows)) > 1:
+        raise InputError(
+            f"these rows have {len(found)} winners, one for each model and workload; "
+            "pass the rows of one, or use winners()"
+        )
+    if not found:
+        usable = any(row.valid and row.sustained and row.meets_slo is not False for row in rows)
+        why = "that may meet the SLO has a price" if usable else "is valid and meets the SLO"
+        raise InputError(f"there is no winner, because no row {why}")
+    return found[0]
 
 
 def to_dicts(rows: Sequence[Row]) -> list[dict[str, Any]]:

@@ -19,6 +19,12 @@ def engine_options(context: typer.Context) -> "EngineOptions":
     return EngineOptions(**{name: context.params[name] for name in names})
 
 
+def is_given(context: typer.Context, name: str) -> bool:
+    """Whether the user typed this flag, even with its default value."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
 def _share(value: float | None) -> float | None:
     if value is not None and not 0 < value <= 1:
         raise typer.BadParameter("give a share above 0 and up to 1, like 0.9")
@@ -74,6 +80,9 @@ Headroom = Annotated[
 ]
 ApiPrice = Annotated[
     str | None,
-    typer.Option(metavar="IN/OUT", help="An API's dollars per million tokens, like 0.15/0.60."),
+    typer.Option(
+        metavar="IN/OUT",
+        help="An API's dollars per million tokens, like 0.15/0.60, or PROVIDER/MODEL to look up.",
+    ),
 ]
 JsonRows = Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")]

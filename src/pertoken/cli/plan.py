@@ -7,8 +7,9 @@ from pertoken.cli import flags
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, MOST_REPLICAS
 
 _SEARCHED = "Searched if you leave it out."
+_LENGTH = "Tokens in each request. A --traffic log's mean replaces the default."
+Tokens = Annotated[int, typer.Option(min=1, max=flags.LARGEST, help=_LENGTH)]
 Gpus = Annotated[int | None, typer.Option(min=1, max=MOST_REPLICAS, help=_SEARCHED)]
-Tokens = Annotated[int, typer.Option(min=1, max=flags.LARGEST, help="Tokens in each request.")]
 
 
 def _rate(value: float | None) -> float | None:
@@ -69,6 +70,9 @@ def command(
     price: flags.Price = None,
     prices: flags.Prices = None,
     slo: flags.Slo = None,
+    traffic: flags.Traffic = None,
+    headroom: flags.Headroom = None,
+    api_price: flags.ApiPrice = None,
     calibrate: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Adjust to your own measured runs.")
     ] = None,
@@ -88,9 +92,17 @@ def command(
     from pertoken.planner.query import PlanQuery
     from pertoken.planner.shape import load_shape
     from pertoken.report.predictions import render
+    from pertoken.results.fleet import Sizing
     from pertoken.spec.report_settings import from_flags
 
-    settings = from_flags(price or (), prices, slo or ())
+    settings = from_flags(
+        price or (), prices, slo or (), api_price=api_price, traffic=traffic, headroom=headroom
+    )
+    if log := settings.traffic:
+        if log.input_tokens and not flags.is_given(context, "input_tokens"):
+            input_tokens = round(log.input_tokens)
+        if log.output_tokens and not flags.is_given(context, "output_tokens"):
+            output_tokens = round(log.output_tokens)
     own = catalog.read_gpus(gpu_file) if gpu_file else []
     shape, calibrations = load_shape(model, quantization), {}
     shape.check_length(input_tokens + output_tokens)
@@ -116,6 +128,7 @@ def command(
         requests=requests,
         options=flags.engine_options(context),
         report_settings=settings,
+        sizing=Sizing.of(settings),
         calibrations=calibrations,
     )
     rows = plan(query)

@@ -25,14 +25,30 @@ class LlamaCpp(GgufEngine):
     compile_caches = {"CUDA_CACHE_PATH": "cuda"}
     key_variable = "LLAMA_API_KEY"
     aliases = {
-        "-np": "--parallel", "-t": "--threads", "-tb": "--threads-batch", "-s": "--seed",
-        "-b": "--batch-size", "-ub": "--ubatch-size", "-fa": "--flash-attn",
-        "-ctk": "--cache-type-k", "-ctv": "--cache-type-v", "-cram": "--cache-ram",
-        "-ngl": "--n-gpu-layers", "--gpu-layers": "--n-gpu-layers", "-ot": "--override-tensor",
-        "-sm": "--split-mode", "-ts": "--tensor-split", "-md": "--model-draft",
-        "-cmoe": "--cpu-moe", "-ncmoe": "--n-cpu-moe", "-kvu": "--kv-unified",
-        "-cb": "--cont-batching", "-nocb": "--no-cont-batching", "-nkvo": "--no-kv-offload",
-        "-hf": "--hf-repo", "-hft": "--hf-token",
+        "-np": "--parallel",
+        "-t": "--threads",
+        "-tb": "--threads-batch",
+        "-s": "--seed",
+        "-b": "--batch-size",
+        "-ub": "--ubatch-size",
+        "-fa": "--flash-attn",
+        "-ctk": "--cache-type-k",
+        "-ctv": "--cache-type-v",
+        "-cram": "--cache-ram",
+        "-ngl": "--n-gpu-layers",
+        "--gpu-layers": "--n-gpu-layers",
+        "-ot": "--override-tensor",
+        "-sm": "--split-mode",
+        "-ts": "--tensor-split",
+        "-md": "--model-draft",
+        "-cmoe": "--cpu-moe",
+        "-ncmoe": "--n-cpu-moe",
+        "-kvu": "--kv-unified",
+        "-cb": "--cont-batching",
+        "-nocb": "--no-cont-batching",
+        "-nkvo": "--no-kv-offload",
+        "-hf": "--hf-repo",
+        "-hft": "--hf-token",
     }
     on_by_default = (
         *(

@@ -46,10 +46,15 @@ class Vllm(Engine):
     }
     key_variable = "VLLM_API_KEY"
     aliases = {
-        "-q": "--quantization", "-ep": "--enable-expert-parallel", "-ac": "--attention-config",
-        "-sc": "--speculative-config", "-cc": "--compilation-config",
-        "-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size",
-        "-dp": "--data-parallel-size", "-dcp": "--decode-context-parallel-size",
+        "-q": "--quantization",
+        "-ep": "--enable-expert-parallel",
+        "-ac": "--attention-config",
+        "-sc": "--speculative-config",
+        "-cc": "--compilation-config",
+        "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size",
+        "-dcp": "--decode-context-parallel-size",
     }
     on_by_default = (
         *("--enable-prefix-caching", "--enable-chunked-prefill", "--async-scheduling"),

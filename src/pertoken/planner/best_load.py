@@ -69,7 +69,7 @@ def simulated(setup: Setup, estimate: Demand) -> Prediction:
     query = setup.query
     if query.rate:
         return setup.with_preemption.simulated(estimate)
-    if query.has_load or not query.report_settings.slo:
+    if query.has_load or not (query.report_settings.slo or query.seeks_rate):
         return setup.simulated(estimate)
     alone = setup.simulated(Demand(query.input_tokens, query.output_tokens, 1, query.requests))
     if alone.meets_slo is False:

@@ -13,6 +13,7 @@ from pertoken.planner.predict import Prediction, Setup
 from pertoken.planner.query import PlanQuery
 from pertoken.planner.replica import Replica
 from pertoken.planner.shortlist import ranked_rows
+from pertoken.results import cost, fleet
 from pertoken.spec.deployment import Layout
 
 # A second replica on a GPU is offered only if it multiplies throughput by this much.
@@ -29,7 +30,7 @@ def plan(query: PlanQuery) -> list[Prediction]:
             "tensor parallel × pipeline parallel × data parallel × replicas must equal --gpu-count"
         )
     rows = ranked_rows(setup for setup in setups if not setup.replica.obstacle)
-    rows = _with_verdicts(rows, bool(query.report_settings.slo))
+    rows = _with_verdicts(query, [row if query.holds(row) else fleet.unsized(row) for row in rows])
     too_large = [setup.unloaded() for setup in setups if setup.replica.obstacle]
     return rows + sorted(too_large, key=lambda row: row.missing_gib or math.inf)
 
@@ -76,24 +77,24 @@ def _shared(setup: Setup) -> Iterator[Setup]:
         yield shared
 
 
-def _with_verdicts(rows: list[Prediction], has_slo: bool) -> list[Prediction]:
+def _with_verdicts(query: PlanQuery, rows: list[Prediction]) -> list[Prediction]:
     """The first wins. Another ties with it if their intervals of cost overlap."""
 
     def may_win(row: Prediction) -> bool:
-        passes = row.meets_slo if has_slo else row.sustained
-        return bool(passes and row.usd_per_million_output)
-
-    def costs(row: Prediction) -> list[float]:
-        spent = (row.usd_per_million_output or 0) * (row.output_throughput or 0)
-        return [
-            spent / (end or 1) for end in (row.output_throughput_high, row.output_throughput_low)
-        ]
+        return query.holds(row) and bool(row.usd_per_million_output)
 
     if not (rows and may_win(first := rows[0])):
         return rows
-    highest = costs(first)[1] * (1 + 1e-9)
-    others = (
-        replace(row, verdict="tie") if may_win(row) and costs(row)[0] <= highest else row
-        for row in rows[1:]
-    )
+    highest = cost_range(query, first)[1] * (1 + 1e-9)
+    tied = (may_win(row) and cost_range(query, row)[0] <= highest for row in rows[1:])
+    others = (replace(r, verdict="tie") if t else r for r, t in zip(rows[1:], tied, strict=True))
     return [replace(first, verdict="winner"), *others]
+
+
+def cost_range(query: PlanQuery, row: Prediction) -> tuple[float, float]:
+    """The ends of a priced row's interval of cost: per month for a fleet, or else per million."""
+    low, high = row.rate_margins
+    if query.sizing and (copy := fleet.Copy.of(row, cost.bill_of(row, query.report_settings))):
+        return query.sizing.bill_range(copy, low, high)
+    usd = row.usd_per_million_output or 0
+    return usd / high, usd / low

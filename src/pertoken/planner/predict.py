@@ -67,6 +67,16 @@ class Prediction(Row, frozen=True, kw_only=True):
         return Sizes(self.tensor_parallel or 1, self.pipeline_parallel or 1, self.replicas or 1)
 
     @property
+    def rate_margins(self) -> tuple[float, float]:
+        """The ends of its interval, as multiples of its throughput."""
+        low, high, usual = (
+            self.output_throughput_low,
+            self.output_throughput_high,
+            self.output_throughput,
+        )
+        return (low / usual, high / usual) if low and high and usual else (1, 1)
+
+    @property
     def other_engine(self) -> str | None:
         """Its engine, unless that is vLLM. Only a calibration gives rows for another."""
         return None if self.engine == Vllm.name else self.engine
@@ -166,9 +176,11 @@ class Setup:
         return replace(row, meets_slo=self._meets_slo(row))
 
     def priced(self, row: Prediction) -> Prediction:
-        priced = cost.priced(row, self.query.report_settings)
+        """With its fleet too, even if its load is not yet known to keep the SLO."""
+        bill, sizing = cost.bill_of(row, self.query.report_settings), self.query.sizing
+        priced = cost.priced(row, self.query.report_settings, bill)
         assert isinstance(priced, Prediction)
-        return priced
+        return sizing.sized(priced, bill) if sizing else priced
 
     def _meets_slo(self, row: Prediction) -> bool | None:
         limits = self.query.report_settings.slo

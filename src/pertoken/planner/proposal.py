@@ -82,11 +82,22 @@ def _study(query: PlanQuery, rows: Sequence[Prediction]) -> dict[str, Any]:
             else f"{limit * 1000:f}".rstrip("0").rstrip(".") + "ms"
             for name, limit in query.report_settings.slo.items()
         },
+        **_fleet_keys(query),
         "workload": {"input_tokens": query.input_tokens, "output_tokens": query.output_tokens},
         "load": _load(query),
         "deployments": [_deployment(query, row) for row in rows],
     }
     return _present(study)
+
+
+def _fleet_keys(query: PlanQuery) -> dict[str, Any]:
+    settings = query.report_settings
+    api = settings.api_price(query.shape.name)
+    return {
+        "traffic": settings.traffic and settings.traffic.text,
+        "headroom": None if settings.headroom is None else f"{settings.headroom * 100:g}%",
+        "api_prices": api and {"input": api.input, "output": api.output},
+    }
 
 
 def _load(query: PlanQuery) -> dict[str, Any] | str:

@@ -9,6 +9,8 @@ from pertoken.engines.base import EngineOptions
 from pertoken.planner.constants import Constants
 from pertoken.planner.shape import Shape
 from pertoken.planner.simulation import Demand
+from pertoken.results.fleet import Sizing
+from pertoken.results.row import Row
 from pertoken.spec.report_settings import ReportSettings
 
 
@@ -36,6 +38,9 @@ class PlanQuery(Struct, frozen=True, kw_only=True):
     # Its max_model_len defaults to input plus output.
     options: EngineOptions = EngineOptions()
     report_settings: ReportSettings = ReportSettings()
+    # With this, set-ups are ranked by the monthly bill of a fleet. A study leaves it out, so that
+    # its traffic changes none of its trials.
+    sizing: Sizing | None = None
     # By GPU and engine. Any other GPU is predicted for vLLM, with the planner's own constants.
     calibrations: Mapping[str, Mapping[str, Constants]] = {}
     # The label of the workload that these lengths stand for. The default is a random workload's.
@@ -47,9 +52,13 @@ class PlanQuery(Struct, frozen=True, kw_only=True):
 
     @property
     def seeks_rate(self) -> bool:
-        """Whether it asks for the highest rate that keeps the SLO."""
+        """Whether it asks for the highest rate that holds, within the SLO if there is one."""
         other = self.has_load or self.requests or self.seeks_concurrency
-        return bool(self.report_settings.slo) and not other
+        return bool(self.report_settings.slo or self.sizing) and not other
+
+    def holds(self, row: Row) -> bool:
+        """Whether a row's load is known to be one that could be run at."""
+        return bool(row.meets_slo if self.report_settings.slo else row.sustained)
 
     def demand(self, concurrency: int | None, rate: float | None = None) -> Demand:
         steady = self.steady or bool(rate and not self.requests)

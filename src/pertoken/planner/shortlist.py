@@ -8,6 +8,7 @@ from pertoken.planner import best_load
 from pertoken.planner.predict import Prediction, Setup
 from pertoken.planner.simulation import Demand, effort
 from pertoken.results import grouped
+from pertoken.results.fleet import Sizing, fleet_rank
 
 # The best few candidates are simulated, and whatever may beat the first of them.
 _LEADERS = 4
@@ -87,7 +88,7 @@ class _Simulations:
         for one in ranked:
             if one.settled or not one.setup.query.seeks_rate:
                 continue
-            rate = _rate_to_beat(one.row, ranked[0].row)
+            rate = _rate_to_beat(one.row, ranked[0].row, one.setup.query.sizing)
             demand, setup = one.setup.query.demand(None, rate), one.setup
             if rate >= one.tried_at:
                 continue
@@ -105,10 +106,15 @@ class _Simulations:
         return spent <= _MOST_EFFORT
 
 
-def _rate_to_beat(row: Prediction, best: Prediction) -> float:
+def _rate_to_beat(row: Prediction, best: Prediction, sizing: Sizing | None) -> float:
     """The rate at which a row's set-up would rank above the best. Cost falls as the rate rises."""
     if best.meets_slo is False:
         return (row.request_rate or 0) / 100
+    if sizing:
+        key = "gpus_needed" if best.usd_per_month is None else "usd_per_month"
+        each = getattr(row, key) and getattr(row, key) / (row.copies_needed or 1)
+        copies = math.ceil(round(getattr(best, key) / each, 9)) - 1 if each else 0
+        return sizing.capacity / copies * _MARGIN if copies > 0 else math.inf
     if best.usd_per_million_output:
         ratio = (row.usd_per_million_output or math.inf) / best.usd_per_million_output
     else:
@@ -124,4 +130,10 @@ def _rank(row: Prediction, fast_enough: bool) -> tuple[float, ...]:
     usd = math.inf if row.usd_per_million_output is None else row.usd_per_million_output
     # At a given rate, layouts of equal price cost the same. The one with more room comes first.
     speeds = (float(f"{figure:.9g}") for figure in (usd, -_per_gpu(row)))
-    return not row.sustained, not fast_enough, *speeds, -(row.saturation_rate or 0)
+    return (
+        not row.sustained,
+        not fast_enough,
+        *fleet_rank(row),
+        *speeds,
+        -(row.saturation_rate or 0),
+    )

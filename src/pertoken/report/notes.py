@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from pertoken.records.finding import GRAVEST_FIRST
 from pertoken.report import text
-from pertoken.results import grouped, slo
+from pertoken.results import fleet_text, grouped, slo
 from pertoken.results.analysis import Results
 from pertoken.results.cost import Charge, gpu_label
+from pertoken.results.fleet import Sizing
 from pertoken.results.ranking import Ranking
 from pertoken.results.row import Row
 from pertoken.results.trials import TrialResult
+from pertoken.spec.report_settings import ANY_MODEL, ReportSettings
 from pertoken.units import number_text, usd_text
 
 LOAD_LEGEND = "Load is the concurrency, or the requests per second (/s)."
@@ -68,6 +70,8 @@ def of_winner(ranking: Ranking) -> Iterator[str]:
     if not ranking.winner:
         return
     row = ranking.winner.row
+    if ranking.sizing and row.copies_needed:
+        yield " ".join(fleet_text.usage(row, ranking.sizing))
     if row.split_method:
         how = "fitted from several workloads" if row.split_method == "fitted" else "at a set ratio"
         yield (
@@ -76,16 +80,27 @@ def of_winner(ranking: Ranking) -> Iterator[str]:
         )
     if row.mean_watts and (joules := row.joules_per_output_token):
         yield f"It draws {number_text(row.mean_watts)} W: {number_text(joules)} J per output token."
-    if row.api_usd_per_million_total is not None:
-        api = f"the API's {usd_text(row.api_usd_per_million_total)} per million total tokens"
-        if (volume := row.break_even_million_tokens_per_month) is None:
-            yield f"It does not beat {api} at any volume."
-        else:
-            yield f"It beats {api} above {number_text(volume)} million tokens a month."
+    yield from against_api(row)
     best_by_hardware = [same[0] for same in grouped(ranking.trials, lambda t: t.hardware).values()]
     if rivals := [t for t in best_by_hardware[1:] if t.row.tie_usd_per_gpu_hour is not None]:
         prices = (f"{t.hardware} {text.figure(t.row, 'tie_usd_per_gpu_hour')}" for t in rivals)
         yield f"The price per GPU-hour that would tie: {', '.join(prices)}."
+
+
+def against_api(row: Row) -> Iterator[str]:
+    """Without traffic, the comparison is of one copy. A fleet has its own, beside the answer."""
+    if (
+        row.api_usd_per_million_total is not None
+        and row.usd_per_hour is not None
+        and not row.copies_needed
+    ):
+        api = f"the API's {usd_text(row.api_usd_per_million_total)} per million total tokens"
+        if (volume := row.break_even_million_tokens_per_month) is None:
+            share = row.utilization or 1
+            served = f" that it serves at {share * 100:g}% utilization" if share < 1 else ""
+            yield f"It does not beat {api} at any volume{served}."
+        else:
+            yield f"It beats {api} above {number_text(volume)} million tokens a month."
 
 
 def of_table(rows: Sequence[Row]) -> Iterator[str]:
@@ -113,14 +128,27 @@ def of_table(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def of_settings(results: Results) -> Iterator[str]:
-    """The prices, the utilization and the SLO behind the report."""
+    """The prices, the utilization, the traffic and the SLO behind the report."""
     for name, usd, unit, note in price_lines(results.trials):
         if usd is not None:
             yield f"{name}: {usd_text(usd)} {unit}" + (f" ({note})" if note else "")
     for share in sorted({row.utilization or 1 for row in results.rows} - {1}):
         yield f"Utilization: {share * 100:g}% of the paid hours"
+    yield from of_traffic(results.report_settings)
     if results.report_settings.slo:
         yield f"SLO: {slo.describe(results.report_settings.slo)}"
+
+
+def of_traffic(settings: ReportSettings) -> Iterator[str]:
+    """The APIs' prices and the traffic, with where each came from."""
+    for model, api in settings.api_prices.items():
+        name = "API" if model == ANY_MODEL else f"API for {model}"
+        origin = f" ({api.source}, looked up on {api.date})" if api.source else ""
+        usd = f"{usd_text(api.input)} per million input and {usd_text(api.output)} per million"
+        yield f"{name}: {usd} output{origin}"
+    if sizing := Sizing.of(settings):
+        origin = f" ({sizing.traffic.origin})" if sizing.traffic.origin else ""
+        yield f"Traffic: {fleet_text.traffic_text(sizing.traffic)}{origin}"
 
 
 def price_lines(trials: Iterable[TrialResult]) -> list[PriceLine]:

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 from rich.console import RenderableType
 
+from pertoken.planner.candidates import cost_range
 from pertoken.planner.predict import Prediction
 from pertoken.planner.query import PlanQuery
-from pertoken.report import tables, text
+from pertoken.report import notes, tables, text
 from pertoken.report.layout import Grid, Paragraph, heading, sections
 from pertoken.report.tables import TextColumn
-from pertoken.results import grouped, names, slo
+from pertoken.results import fleet_text, grouped, names, slo
+from pertoken.results.fleet import Copy, Sizing
 from pertoken.spec.load import HIGHEST_SHARE
-from pertoken.units import number_text
+from pertoken.units import monthly_text, number_text
 
 _INTERVALS = (
     "Four measurements in five fall within the interval, and set-ups tie if their intervals of "
@@ -44,15 +46,39 @@ def _sections(
 
     quantized = "" if first.quantization == "none" else f" ({first.quantization})"
     weights = f"{number_text(first.weights_gib)} GiB of weights{quantized}"
-    answer = Paragraph(_answer(query, every, rows, name), "bold")
-    yield [heading(str(first.model), f"{first.workload} · {weights}", rows), answer]
+    if query.sizing and first.copies_needed:
+        answer, *more = _of_fleet(query, query.sizing, rows, name)
+    else:
+        answer, more = _answer(query, every, rows, name), []
+    title = heading(str(first.model), f"{first.workload} · {weights}", rows)
+    yield [title, Paragraph(answer, "bold"), *map(Paragraph, more)]
     if fitting := [row for row in rows if row.fits]:
         yield [_grid(query, fitting, [*map(name, fitting)])]
         yield [Paragraph(note) for note in _notes(query, fitting)]
     if lines := [Paragraph(f"{name(r)}: {r.obstacle}", "", 2, 2) for r in rows if not r.fits]:
         yield [Paragraph("Does not fit", "bold"), *lines]
+    if given := [Paragraph(line, hang=2) for line in notes.of_traffic(query.report_settings)]:
+        yield [*given]
     if fitting:
         yield [Paragraph((_HEADROOM if query.rate else _INTERVALS) + _MEASURE, "dim")]
+
+
+def _of_fleet(
+    query: PlanQuery, sizing: Sizing, rows: Sequence[Prediction], name: _Namer
+) -> Iterator[str]:
+    """The answer, and then what to bear in mind with it."""
+    row, limits = rows[0], query.report_settings.slo
+    yield fleet_text.answer(row)
+    yield fleet_text.derivation(row, name(row), sizing, limits)
+    yield from fleet_text.against_api(row)
+    yield from fleet_text.ties([(name(one), one) for one in rows if one.verdict == "tie"])
+    rates = (share * (row.request_throughput or 0) for share in row.rate_margins)
+    most, fewest = (sizing.copies(Copy(rate=rate)) for rate in rates)
+    span = f": its 80% interval means {fewest:,} to {most:,} copies" if most > fewest else ""
+    yield f"That rate is a prediction{span}."
+    yield from fleet_text.caveats(row, sizing, limits)
+    if row.usd_per_month is None:
+        yield "It needs the fewest GPUs. Give --price to rank by the monthly bill."
 
 
 def _answer(
@@ -104,8 +130,7 @@ def _doubt(query: PlanQuery, rows: Sequence[Prediction], name: _Namer) -> str:
 
     def has_room(row: Prediction) -> bool:
         low, usual = row.output_throughput_low or 0, row.output_throughput or 0
-        passes = row.meets_slo if query.report_settings.slo else row.fits and row.sustained
-        return bool(passes) and math.isclose(low, usual)
+        return row.fits and query.holds(row) and math.isclose(low, usual)
 
     if not query.rate or has_room(rows[0]):
         return ""
@@ -140,6 +165,9 @@ def _grid(query: PlanQuery, rows: Sequence[Prediction], setups: list[str]) -> Gr
     )
     costs = [*tables.costs(rows), *speed, *tables.standings(rows)]
     parts = [costs, [*limits, limited_by._replace(left=True)]]
+    if fleet := tables.fleet(rows):
+        spans = [_bill_span(query, row) for row in rows]
+        parts.insert(0, [*fleet, TextColumn("Per month", "80% interval", spans), costs.pop()])
     # A searched rate's max_concurrency is a result, and not a cap on the load.
     cap = {"max_concurrency": query.concurrency}
     cells = [names.short_load(replace(row, **cap) if row.request_rate else row) for row in rows]
@@ -147,8 +175,16 @@ def _grid(query: PlanQuery, rows: Sequence[Prediction], setups: list[str]) -> Gr
     return Grid(leading, [*map(tables.known, parts)])
 
 
+def _bill_span(query: PlanQuery, row: Prediction) -> str:
+    return "–".join(map(monthly_text, cost_range(query, row))) if row.usd_per_month else ""
+
+
 def _notes(query: PlanQuery, rows: Sequence[Prediction]) -> Iterator[str]:
     row = rows[0]
+    if query.sizing and row.copies_needed:
+        yield " ".join(fleet_text.usage(row, query.sizing))
+    else:
+        yield from notes.against_api(row)
     yield (
         f"A token's KV takes {row.kv_bytes_per_token:,} bytes. On the first set-up, a store needs "
         f"{number_text(row.kv_storage_gib)} GiB for the conversations in flight, and must read "

@@ -39,9 +39,12 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
     yield heading(ranking.title, ranking.workload, rows), answer, *map(Paragraph, ranking.caveats)
     main = tables.known(tables.costs(rows) + tables.throughputs(rows))
     main += tables.figures(rows, "failed")
-    main += tables.known(tables.standings(rows)) if len(rows) > 1 or not rows[0].valid else []
+    # The verdict stands beside the figures that decided it.
+    parts = [part for part in (tables.known(tables.fleet(rows)), main) if part] or [main]
+    parts[0] += tables.qualities(rows)
+    parts[0] += tables.known(tables.standings(rows)) if len(rows) > 1 or not rows[0].valid else []
     styles = [_STYLES.get(text.standing(row), "") for row in rows]
-    yield [Grid(tables.identity(ranking, first_number), [main, tables.latencies(rows)], styles)]
+    yield [Grid(tables.identity(ranking, first_number), [*parts, tables.latencies(rows)], styles)]
     yield [Paragraph(note, "dim") for note in notes.of_table(rows)]
     yield map(Paragraph, notes.of_winner(ranking))
 

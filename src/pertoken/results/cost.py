@@ -16,7 +16,7 @@ from pertoken.records.run import Run
 from pertoken.results.row import Row
 from pertoken.spec.price import HOURS_PER_MONTH, Price
 from pertoken.spec.price_lookup import ANY_STORE, STORES, find_price
-from pertoken.spec.report_settings import ANY_MODEL, ReportSettings
+from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.trial import Gpus
 
 INPUT_PRICE_RATIO = 0.25
@@ -231,7 +231,7 @@ def _with_electricity(charge: Charge, measured_watts: float | None, busy_share: 
 
 
 def _against_api(row: Row, settings: ReportSettings, bill: Bill) -> Row:
-    api = settings.api_prices.get(row.model or ANY_MODEL) or settings.api_prices.get(ANY_MODEL)
+    api = settings.api_price(row.model, row.family)
     inputs, total = billed_input_throughput(row), row.total_token_throughput
     if not api or inputs is None or not total:
         return row

@@ -17,6 +17,11 @@ from pertoken.spec.traffic import Traffic
 
 HEADROOM = 0.2
 SECONDS_PER_MONTH = 3600 * HOURS_PER_MONTH
+KEYS = (
+    *("copies_needed", "gpus_needed", "usd_per_month", "scaled_usd_per_month", "fleet_utilization"),
+    *("served_usd_per_million_output", "served_usd_per_million_total"),
+    *("api_usd_per_month", "break_even_peak_rate"),
+)
 AnyRow = TypeVar("AnyRow", bound=Row)
 
 
@@ -70,6 +75,11 @@ class Sizing(Struct, frozen=True):
     def of(cls, settings: ReportSettings) -> "Sizing | None":
         headroom = HEADROOM if settings.headroom is None else settings.headroom
         return cls(settings.traffic, headroom) if settings.traffic else None
+
+    @property
+    def capacity(self) -> float:
+        """The requests a second that the fleet must sustain."""
+        return self.traffic.peak * (1 + self.headroom)
 
     def sized(self, row: AnyRow, bill: cost.Bill) -> AnyRow:
         """The row with its fleet. The caller decides whether its load is one to run at."""
@@ -147,6 +157,10 @@ class Sizing(Struct, frozen=True):
         if round(saved - fixed, 9) <= 0:
             return None
         return _rounded_up(fixed / (saved - fixed)) * peak * fixed / saved
+
+
+def unsized(row: AnyRow) -> AnyRow:
+    return replace(row, **dict.fromkeys(KEYS))
 
 
 def fleet_rank(row: Row) -> tuple[float, float]:

@@ -92,25 +92,32 @@ def usage(row: Row, sizing: Sizing) -> Iterator[str]:
 
 
 def caveats(row: Row, sizing: Sizing, limits: slo.Slo) -> Iterator[str]:
-    """What makes a run's rate a doubtful basis for this traffic, whatever the prices are."""
-    if not is_paced(row):
-        yield (
-            "Its rate comes from a closed loop, which has no bursts of arrivals, so real traffic "
-            "may need more copies. Search for a rate, with `load: auto` and an SLO."
-        )
-    elif row.search != "answer":
-        yield (
-            "Its rate comes from a fixed run, so a copy may sustain more. Search for the highest "
-            "rate, with `load: auto` and an SLO."
-        )
-    if row.basis != "steady":
-        yield "Its run was not measured in steady state, so that rate may not hold."
+    """What makes a run a doubtful basis for this traffic, whatever the prices are."""
+    yield from rate_caveats(row)
     if not limits:
         yield "No SLO was set, so the fleet is sized for throughput, whatever the latency."
     yield from _other_lengths(row, sizing.traffic)
     yield from _spare_replicas(row, sizing)
     if row.utilization and row.utilization < 1:
         yield "The monthly bill ignores `utilization`, since the traffic decides how busy it is."
+
+
+def rate_caveats(row: Row) -> Iterator[str]:
+    """Only a steady search for a Poisson rate finds what a copy sustains."""
+    planned = row.source == "predicted"
+    remedy = "Give no load, to find" if planned else "With an SLO, `load: auto` finds"
+    if not is_paced(row):
+        yield (
+            "Its rate comes from a closed loop, which has no bursts of arrivals, so real traffic "
+            f"may need more copies. {remedy} the highest rate that holds."
+        )
+    elif not row.search:
+        yield (
+            "Its rate comes from a fixed load, so a copy may sustain more. "
+            f"{remedy} the highest rate that holds."
+        )
+    if row.basis != "steady":
+        yield "That load was not in steady state, so its rate may not hold."
 
 
 def _other_lengths(row: Row, traffic: Traffic) -> Iterator[str]:

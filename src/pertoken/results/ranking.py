@@ -99,12 +99,19 @@ def own_caveats(
         yield "It is a probe: its search answered with a higher load, which misses this SLO."
     if row.utilization and row.utilization < 1 and not sizing:
         yield f"Costs assume that the hardware serves {row.utilization * 100:g}% of the time."
-    if warnings := sorted({f.code for f in row.findings if f.severity == "warning"}):
-        yield f"Read its findings first: {', '.join(warnings)}."
     if trial.judge(limits).within_noise:
         yield "It meets the SLO only within noise; more requests would settle that."
     if not limits and row.median_ttft_ms and row.median_ttft_ms > 10_000:
         yield f"No SLO was set, and its median TTFT is {time_text(row.median_ttft_ms / 1000)}."
+    yield from fixed_caveats(trial, rivals)
+
+
+def fixed_caveats(trial: TrialResult, rivals: Rivals) -> Iterator[str]:
+    """The winner's caveats that depend on no price, SLO or traffic."""
+    if warnings := sorted({f.code for f in trial.row.findings if f.severity == "warning"}):
+        yield f"Read its findings first: {', '.join(warnings)}."
+    if trial.quality_note:
+        yield trial.quality_note
     yield from rivals.caveats(trial)
 
 

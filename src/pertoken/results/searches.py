@@ -17,11 +17,11 @@ def with_competing(
     If that cannot win, as under a stricter SLO, its probes at lower loads of the same kind compete.
     The closed-loop probes of a search for a rate never do: they have no bursts of arrivals.
     """
-    answers = grouped((t for t in trials if t.row.search == "answer"), _search)
+    answers = grouped((t for t in trials if t.row.search == "answer"), search_of)
     for trial in trials:
         if trial.searched and trial.row.search != "answer":
-            lost = (_level(each) for each in answers.get(_search(trial), ()) if not may_win(each))
-            trial = replace(trial, competes=0 < _level(trial) < max(lost, default=0))
+            lost = (level(each) for each in answers.get(search_of(trial), ()) if not may_win(each))
+            trial = replace(trial, competes=0 < level(trial) < max(lost, default=0))
         yield trial
 
 
@@ -29,12 +29,12 @@ def goal(trial: TrialResult) -> str | None:
     return next((run.run.search.goal for run in trial.runs if run.run.search), None)
 
 
-def _search(trial: TrialResult) -> Hashable:
+def search_of(trial: TrialResult) -> Hashable:
     # The size of a probe's window is the search's choice.
     varied = (f"load.{goal(trial)}", "load.requests", "load.duration")
     return trial.folder.parent, goal(trial), without(trial.settings, *varied)
 
 
-def _level(trial: TrialResult) -> float:
+def level(trial: TrialResult) -> float:
     row = trial.row
     return (row.request_rate if goal(trial) == "rate" else row.max_concurrency) or 0

@@ -61,6 +61,8 @@ class TrialResult(Struct, frozen=True):
     name: str = ""
     # False for a search's probe that may not stand in for its answer. The ranking decides that.
     competes: bool = True
+    # What its quality check found, or why it needs one. `results.quality` sets it.
+    quality_note: str = ""
 
     @property
     def folder(self) -> Path:
@@ -113,14 +115,18 @@ class TrialResult(Struct, frozen=True):
         shared = (*self.shared_findings, *findings)
         return replace(self, row=self.row.with_findings(shared), shared_findings=shared)
 
-    def judge(self, limits: slo.Slo) -> slo.SloCheck:
-        """A failed request counts as slower than any other, although the row leaves it out."""
+    @property
+    def slo_row(self) -> Row:
+        """The row that an SLO judges. In it, a failed request is slower than any other."""
         row = self.row
-        if limits and row.failed and row.completed and row.valid:
-            share = row.failed / (row.failed + row.completed)
-            counted: dict[str, Any] = latencies.pooled([run.latencies for run in self.runs], share)
-            row = replace(row, **counted)
-        return slo.judge(row, limits, self.estimate)
+        if not (row.failed and row.completed and row.valid):
+            return row
+        share = row.failed / (row.failed + row.completed)
+        counted: dict[str, Any] = latencies.pooled([run.latencies for run in self.runs], share)
+        return replace(row, **counted)
+
+    def judge(self, limits: slo.Slo) -> slo.SloCheck:
+        return slo.judge(self.slo_row if limits else self.row, limits, self.estimate)
 
     def interval(self, key: str) -> Interval | None:
         """A figure's measured interval: across its runs, or else from one run's requests."""

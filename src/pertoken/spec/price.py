@@ -1,4 +1,4 @@
-"""Prices of hardware and of APIs, and the parsers for the ways in which people write them."""
+"""Prices of hardware, and the parsers for the ways in which people write them."""
 
 import re
 from collections.abc import Mapping
@@ -92,23 +92,6 @@ class Price(Spec, frozen=True, kw_only=True):
         )
 
 
-class ApiPrice(Spec, frozen=True, kw_only=True):
-    """USD per million tokens."""
-
-    input: float
-    output: float
-
-    @classmethod
-    def parse(cls, text: str) -> "ApiPrice":
-        parts = text.split("/")
-        if len(parts) != 2:
-            raise InputError(
-                f'"{text}" is not an API price; give the dollars per million input and output '
-                "tokens, like 0.15/0.60"
-            )
-        return cls(input=_plain_number(parts[0]), output=_plain_number(parts[1]))
-
-
 def read_prices(node: YamlNode) -> dict[str, Price]:
     prices: dict[str, Price] = {}
     for key, value in node.mapping("prices").items():
@@ -116,22 +99,6 @@ def read_prices(node: YamlNode) -> dict[str, Price]:
             fields = value.value if isinstance(value.value, dict) else {"price": value}
             texts = {re.sub("[ -]", "_", k.lower()): v.scalar(k) for k, v in fields.items()}
             add_price(prices, key, price_of(texts, count=count_in(key)))
-    return prices
-
-
-def read_api_prices(node: YamlNode, any_model: str) -> dict[str, ApiPrice]:
-    """Read either one price for all models, or a mapping from models to prices."""
-    is_one = not isinstance(node.value, dict) or {"input", "output"} & set(node.value)
-    prices = {}
-    for model, value in ({any_model: node} if is_one else node.mapping("api_prices")).items():
-        with value.located():
-            if not isinstance(value.value, dict):
-                prices[model] = ApiPrice.parse(value.scalar("an API price"))
-            elif set(value.value) == {"input", "output"}:
-                sides = {side: _plain_number(usd.scalar(side)) for side, usd in value.value.items()}
-                prices[model] = ApiPrice(**sides)
-            else:
-                raise InputError("an API price is written like {input: 0.15, output: 0.60}")
     return prices
 
 
@@ -227,7 +194,7 @@ def _lifetime(text: str, mark: str | None) -> float:
 
 def _power(fields: Mapping[str, str], mark: str | None) -> Power | None:
     units = {"electricity": "kwh", "watts": "w", "other_watts": "w", "pue": ""}
-    given = {k: _plain_number(fields[k], unit, mark) for k, unit in units.items() if k in fields}
+    given = {k: plain_number(fields[k], unit, mark) for k, unit in units.items() if k in fields}
     if not given:
         return None
     if "electricity" not in given:
@@ -237,7 +204,7 @@ def _power(fields: Mapping[str, str], mark: str | None) -> Power | None:
     return Power(usd_per_kwh=given.pop("electricity"), **given)
 
 
-def _plain_number(text: str, unit: str = "", mark: str | None = None) -> float:
+def plain_number(text: str, unit: str = "", mark: str | None = None) -> float:
     amount, rest = _quantity(text, mark)
     if set(re.findall(r"[^\s/$]+", rest)) - {unit, *_IGNORED_WORDS}:
         raise InputError(f'"{text}" should be a plain number')

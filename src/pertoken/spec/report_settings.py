@@ -10,12 +10,21 @@ from msgspec.structs import asdict, replace
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec import price, price_lookup
 from pertoken.spec.document import YamlNode
-from pertoken.spec.price import ApiPrice, Price
+from pertoken.spec.price import Price
+from pertoken.spec.price_api import ANY_MODEL, ApiPrice, read_api_prices
 from pertoken.spec.price_sheet import read_sheet
 from pertoken.spec.traffic import Traffic, parse_traffic, read_traffic
 from pertoken.spec.values import Spec, parse_seconds
 
-__all__ = ["ApiPrice", "Price", "ReportSettings", "from_flags", "parse_slo", "read_report_settings"]
+__all__ = [
+    "ANY_MODEL",
+    "ApiPrice",
+    "Price",
+    "ReportSettings",
+    "from_flags",
+    "parse_slo",
+    "read_report_settings",
+]
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 SPECIAL_LATENCIES = ("visible_ttft", "planned_ttft", "planned_e2el", "first_ttft", "return_ttft")
@@ -26,7 +35,6 @@ LIMITS = (
 # The one limit that is a minimum, in tokens a second.
 SPEED_LIMIT = "tokens_per_s_per_user"
 _NAMES = (*LIMITS, SPEED_LIMIT)
-ANY_MODEL = "*"
 _LEAST_UTILIZATION = 1e-6
 
 
@@ -70,6 +78,12 @@ class ReportSettings(Spec, frozen=True, kw_only=True):
             slo=base.slo | self.slo,
             api_prices=api_base | self.api_prices,
         )
+
+    def api_price(self, model: str | None, family: str | None = None) -> ApiPrice | None:
+        """A model's own API price, or else that of its family, or else the one for all."""
+        kin = (key for key in self.api_prices if family in (key, key.rpartition("/")[2]))
+        keys = (model or ANY_MODEL, *kin, ANY_MODEL)
+        return next((self.api_prices[key] for key in keys if key in self.api_prices), None)
 
     def for_hosts(self, hosts: Iterable[str | None]) -> "ReportSettings":
         """These settings, once it is known which price keys are names of hosts."""
@@ -120,7 +134,7 @@ def from_flags(
         utilization=None if utilization is None else _utilization(utilization),
         input_price_ratio=None if input_price_ratio is None else _ratio(input_price_ratio),
         api_prices={} if api_price is None else {ANY_MODEL: ApiPrice.parse(api_price)},
-        traffic=None if traffic is None else parse_traffic(traffic),
+        traffic=None if traffic is None else _traffic_flag(traffic),
         headroom=None if headroom is None else _headroom(headroom),
     )
     return settings.over(ReportSettings(prices=read_sheet(sheet))) if sheet else settings
@@ -149,7 +163,7 @@ def _read_setting(key: str, node: YamlNode) -> object:
             return read_sheet(node.path.parent / Path(node.text).expanduser())
         return price.read_prices(node)
     if key == "api_prices":
-        return price.read_api_prices(node, ANY_MODEL)
+        return read_api_prices(node)
     if key == "slo":
         return _read_slo(node)
     if key == "traffic":
@@ -203,6 +217,13 @@ def _price_flags(texts: Sequence[str]) -> dict[str, Price]:
         except InputError as error:
             raise InputError(f"--price {text}: {error}") from None
     return prices
+
+
+def _traffic_flag(text: str) -> Traffic:
+    try:
+        return parse_traffic(text)
+    except InputError as error:
+        raise InputError(f"--traffic: {error}") from None
 
 
 def _bill(text: str) -> Literal["host", "used"]:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec.document import YamlNode
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, limit_text
@@ -13,7 +15,8 @@ from pertoken.spec.values import Spec
 
 HOURS = 24
 _KEYS = ("peak", "mean", "night", "hourly", "path", "columns")
-_FORMS = "40, peak=40,mean=18, peak=40,night=8, 24 hourly rates, or a request log"
+_KEY_SETS = (["peak"], ["mean", "peak"], ["night", "peak"], ["hourly"], ["hourly", "peak"])
+_FORMS = 'requests a second, like "40", "peak=40,mean=18" or "peak=40,night=8", or a request log'
 _RATE = re.compile(
     r"(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?\s*(?:rps|qps|(?:req(?:uests)?)?/s(?:ec)?)?", re.I
 )
@@ -37,12 +40,27 @@ class Traffic(Spec, frozen=True, kw_only=True):
         if round(self.mean / (self.peak or LEAST_RATE / 2), 9) > 1:
             raise InputError(f"the mean traffic, {self.mean:g}, is above the peak, {self.peak:g}")
 
+    @property
+    def text(self) -> str:
+        """A value for --traffic that gives the same rates."""
+        peak, mean, *hourly = (f"{rate:.12g}" for rate in (self.peak, self.mean, *self.hourly))
+        if not hourly:
+            return peak if peak == mean else f"peak={peak},mean={mean}"
+        if self.hourly == Traffic.of_day_and_night(self.peak, min(self.hourly)).hourly:
+            return f"peak={peak},night={hourly[0]}"
+        return f"peak={peak}," * (self.peak != max(self.hourly)) + f"hourly={','.join(hourly)}"
+
     @classmethod
-    def of_hours(cls, rates: Sequence[float], origin: str | None = None) -> "Traffic":
+    def of_hours(cls, rates: Sequence[float], peak: float | None = None) -> "Traffic":
+        """The peak may be above every hour's rate, as it is on the busiest of several days."""
         if len(rates) != HOURS:
-            raise InputError(f"hourly traffic needs {HOURS} rates, and this has {len(rates)}")
-        mean = math.fsum(rates) / HOURS
-        return cls(peak=max(rates), mean=mean, hourly=tuple(rates), origin=origin)
+            raise InputError(
+                f"hourly traffic needs {HOURS} rates, and this has {len(rates)}; write one rate "
+                "without commas, like 1500 or 2.5"
+            )
+        if peak is not None and peak < max(rates):
+            raise InputError(f"an hour's traffic, {max(rates):g}, is above the peak, {peak:g}")
+        return cls(peak=peak or max(rates), mean=math.fsum(rates) / HOURS, hourly=tuple(rates))
 
     @classmethod
     def of_day_and_night(cls, peak: float, night: float) -> "Traffic":
@@ -51,58 +69,53 @@ class Traffic(Spec, frozen=True, kw_only=True):
             raise InputError(f"the traffic at night, {night:g}, is above the peak, {peak:g}")
         shares = (math.sin(math.pi * hour / HOURS) ** 2 for hour in range(HOURS))
         rates = [round(night + (peak - night) * share, 9) for share in shares]
-        return cls.of_hours(rates, f"a smooth daily cycle from {night:g} to {peak:g} is assumed")
+        origin = f"a smooth daily cycle from {night:g} to {peak:g} is assumed"
+        return replace(cls.of_hours(rates), origin=origin)
 
 
-def parse_traffic(text: str) -> Traffic:
-    """Read the value of --traffic."""
-    if text.strip() and _is_file(path := Path(text).expanduser()):
+def parse_traffic(text: str, folder: Path = Path()) -> Traffic:
+    """Read one line of text, as --traffic takes it. A log's path counts from `folder`."""
+    if _is_file(path := folder / os.path.expanduser(text)):  # noqa: PTH111
         return _of_log(path, {})
-    parts = re.split(r"\s*[,;]\s*|\s+(?=[a-z]+\s*[=:])", text.lower().strip(" {}[]"))
-    try:
-        if hourly := re.fullmatch(r"hourly\s*[=:][\s\[]*(.*)", parts[0]):
-            return Traffic.of_hours([*map(_rate, (hourly[1], *parts[1:]))])
-        if all(_RATE.fullmatch(part) for part in parts):
-            rates = [*map(_rate, parts)]
-            return Traffic.of_hours(rates) if rates[1:] else Traffic(peak=rates[0], mean=rates[0])
-        pairs = [re.split(r"\s*[=:]\s*", part, maxsplit=1) for part in parts]
-        if any(len(pair) != 2 for pair in pairs):
-            raise InputError(f"this is neither a file nor a rate; give {_FORMS}")
-        if len(dict(pairs)) < len(pairs):
-            raise InputError("a rate is given twice")
-        return _of_levels(dict(pairs))
-    except InputError as error:
-        raise InputError(f"--traffic {text}: {error}") from None
+    line = text.lower().strip(" {}")
+    if re.fullmatch(rf"[\s\[]*{_RATE.pattern}\s*(?:[,;].*)?", line):
+        line = ("hourly=" if re.search("[,;]", line) else "peak=") + line
+    before, *pairs = re.split(r"[\s,;]*\b([a-z_]+)\s*[=:]\s*", line)
+    if before or not pairs:
+        raise InputError(f'"{text}" is neither a file nor a rate; give {_FORMS}')
+    if len(texts := dict(zip(pairs[::2], pairs[1::2], strict=True))) < len(pairs) / 2:
+        raise InputError(f'"{text}" gives a rate twice')
+    hourly = texts.pop("hourly", None)
+    return _of_rates(texts, None if hourly is None else re.split("[,;]", hourly.strip(" []")))
 
 
 def read_traffic(node: YamlNode) -> Traffic:
     """Read a study's `traffic`. A path counts from the study's folder."""
-    if isinstance(node.value, list):
-        return Traffic.of_hours([_rate(each.scalar("an hourly rate")) for each in node.value])
-    if not isinstance(node.value, dict):
-        path = node.path.parent / Path(node.text).expanduser()
-        return _of_log(path, {}) if node.text and _is_file(path) else parse_traffic(node.text)
-    keys = node.mapping("traffic")
-    if set(keys) == {"hourly"}:
-        if not isinstance(keys["hourly"].value, list):
-            raise InputError(f"hourly takes a list of {HOURS} rates")
-        return read_traffic(keys["hourly"])
+    if not isinstance(node.value, dict | list):
+        return parse_traffic(node.text, node.path.parent)
+    keys = {"hourly": node} if isinstance(node.value, list) else node.mapping("traffic")
     if set(keys) - {"columns"} == {"path"}:
         columns = keys["columns"].mapping("columns") if "columns" in keys else {}
         path = node.path.parent / Path(keys["path"].scalar("path")).expanduser()
         return _of_log(path, {field: name.scalar(field) for field, name in columns.items()})
-    return _of_levels({key: str(value.plain(as_typed=True)) for key, value in keys.items()})
+    hours = keys.pop("hourly").plain(as_typed=True) if "hourly" in keys else None
+    if not isinstance(hours, list | None):
+        raise InputError(f"hourly takes a list of {HOURS} rates")
+    texts = {key: str(value.plain(as_typed=True)) for key, value in keys.items()}
+    return _of_rates(texts, hours and [*map(str, hours)])
 
 
-def _of_levels(texts: dict[str, str]) -> Traffic:
+def _of_rates(texts: dict[str, str], hourly: list[str] | None) -> Traffic:
     if unknown := next((key for key in texts if key not in _KEYS), None):
         raise InputError(f'traffic has no key "{unknown}"{did_you_mean(unknown, _KEYS)}')
-    if set(texts) not in ({"peak"}, {"peak", "mean"}, {"peak", "night"}):
+    if sorted([*texts, *(() if hourly is None else ["hourly"])]) not in _KEY_SETS:
         raise InputError(
-            "traffic takes one of these: peak, alone or with mean or night; hourly; or path, "
-            "alone or with columns"
+            "traffic takes a peak, alone or with one of mean, night and hourly; or only hourly; "
+            "or in a study a path, alone or with columns"
         )
     rates = {key: _rate(text) for key, text in texts.items()}
+    if hourly is not None:
+        return Traffic.of_hours([*map(_rate, hourly)], rates.get("peak"))
     if "night" in rates:
         return Traffic.of_day_and_night(rates["peak"], rates["night"])
     return Traffic(peak=rates["peak"], mean=rates.get("mean", rates["peak"]))
@@ -119,5 +132,5 @@ def _is_file(path: Path) -> bool:
 
 def _rate(text: str) -> float:
     if not (match := _RATE.fullmatch(text.strip())):
-        raise InputError(f'"{text}" is not a number of requests a second')
+        raise InputError(f'"{text:.40}" is not a number of requests a second, like 40 or 0.5')
     return float(match[1] + (match[2] or ""))
