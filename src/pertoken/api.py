@@ -1,6 +1,6 @@
 """The Python API. Settings are written as in a study file, and results are rows.
 
-`**terms` takes a study's keys for pricing and ranking: prices, slo, traffic, api_prices and the like.
+`**terms` takes a study's keys for pricing and ranking: prices, slo, traffic and the like.
 """
 
 import os

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from pertoken.errors import InputError
 from pertoken.spec.document import read_document
-from pertoken.spec.price import ApiPrice, parse_price
+from pertoken.spec.price import parse_price
+from pertoken.spec.price_api import ApiPrice
 from pertoken.spec.price_sheet import MOST_ROWS, SIZE_LIMIT, read_sheet
 from pertoken.spec.report_settings import (
     ReportSettings,

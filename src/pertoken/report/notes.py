@@ -147,7 +147,7 @@ def of_traffic(settings: ReportSettings) -> Iterator[str]:
         usd = f"{usd_text(api.input)} per million input and {usd_text(api.output)} per million"
         yield f"{name}: {usd} output{origin}"
     if sizing := Sizing.of(settings):
-        origin = f" ({sizing.traffic.origin})" if sizing.traffic.origin else ""
+        origin = f". {sizing.traffic.origin}" if sizing.traffic.origin else ""
         yield f"Traffic: {fleet_text.traffic_text(sizing.traffic)}{origin}"
 
 

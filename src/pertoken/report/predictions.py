@@ -23,6 +23,7 @@ _INTERVALS = (
 )
 _HEADROOM = f"A set-up keeps up with at most {HIGHEST_SHARE:.0%} of its saturation. "
 _MEASURE = "Measure before you decide: --write-study starts the file."
+_USAGE_KEYS = ("scaled_usd_per_month", "fleet_utilization", "served_usd_per_million_output")
 _Namer = Callable[[Prediction], str]
 
 
@@ -165,9 +166,11 @@ def _grid(query: PlanQuery, rows: Sequence[Prediction], setups: list[str]) -> Gr
     )
     costs = [*tables.costs(rows), *speed, *tables.standings(rows)]
     parts = [costs, [*limits, limited_by._replace(left=True)]]
-    if fleet := tables.fleet(rows):
-        spans = [_bill_span(query, row) for row in rows]
-        parts.insert(0, [*fleet, TextColumn("Per month", "80% interval", spans), costs.pop()])
+    if any(row.copies_needed for row in rows):
+        bills = TextColumn("Per month", "80% interval", [_bill_span(query, row) for row in rows])
+        fleet = [*tables.figures(rows, "gpus_needed", "usd_per_month"), bills]
+        usage = tables.figures(rows, *_USAGE_KEYS)
+        parts = [fleet + tables.standings(rows), usage + limits[:2]]
     # A searched rate's max_concurrency is a result, and not a cap on the load.
     cap = {"max_concurrency": query.concurrency}
     cells = [names.short_load(replace(row, **cap) if row.request_rate else row) for row in rows]
@@ -176,7 +179,8 @@ def _grid(query: PlanQuery, rows: Sequence[Prediction], setups: list[str]) -> Gr
 
 
 def _bill_span(query: PlanQuery, row: Prediction) -> str:
-    return "–".join(map(monthly_text, cost_range(query, row))) if row.usd_per_month else ""
+    ends = () if row.usd_per_month is None else map(monthly_text, cost_range(query, row))
+    return "–".join(dict.fromkeys(ends))
 
 
 def _notes(query: PlanQuery, rows: Sequence[Prediction]) -> Iterator[str]:

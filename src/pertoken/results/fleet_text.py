@@ -73,7 +73,7 @@ def ties(rivals: Sequence[tuple[str, Row]]) -> Iterator[str]:
     if rivals:
         (name, row), rest = rivals[0], len(rivals) - 1
         fleet = f"{hardware(row)}, {monthly_text(row.usd_per_month or 0)} a month"
-        yield f"It ties with {name} ({fleet})" + (
+        yield f"Within the uncertainty of the rates, it ties with {name} ({fleet})" + (
             f" and {_counted(rest, 'other')}." if rest else "."
         )
 

@@ -27,7 +27,7 @@ class Traffic(Spec, frozen=True, kw_only=True):
     mean: float
     # The rate in each hour of a day, if it is known.
     hourly: tuple[float, ...] = ()
-    # Where the rates came from, if the user did not state them all.
+    # Sentences on where the rates came from, if the user did not state them all.
     origin: str | None = None
     # The mean lengths of a log's requests.
     input_tokens: float | None = None
@@ -69,7 +69,7 @@ class Traffic(Spec, frozen=True, kw_only=True):
             raise InputError(f"the traffic at night, {night:g}, is above the peak, {peak:g}")
         shares = (math.sin(math.pi * hour / HOURS) ** 2 for hour in range(HOURS))
         rates = [round(night + (peak - night) * share, 9) for share in shares]
-        origin = f"a smooth daily cycle from {night:g} to {peak:g} is assumed"
+        origin = f"A smooth daily cycle from {night:g} to {peak:g} is assumed."
         return replace(cls.of_hours(rates), origin=origin)
 
 
