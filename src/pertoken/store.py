@@ -74,6 +74,14 @@ class RunFolder:
                 files.sync(file)
         _write_document(self.path / RUN_FILE, _without_secrets(run), synced=bool(records))
 
+    def relabel(self, deployment: Deployment) -> None:
+        """Give a finished run the name and family that the study now has for its deployment."""
+        if self.finished:
+            run = self.read()
+            labelled = replace(run.trial.deployment, name=deployment.name, family=deployment.family)
+            if labelled != run.trial.deployment:
+                self.write(replace(run, trial=replace(run.trial, deployment=labelled)))
+
     def lines(
         self,
         kind: type[Line],

@@ -19,7 +19,7 @@ def test_set_ups_are_told_apart_by_their_fewest_differences_and_loads_share_a_na
     store(tmp_path, "h200", 0.5, args=("--kv-cache-dtype", "fp8"), max_model_len=999)
     store(tmp_path, "h200", 3, concurrency=8)
     assert [each.label for each in report("h200=2").trials] == [
-        "1×H200, --kv-cache-dtype fp8 at concurrency 4",
+        "1×H200, kv-cache-dtype fp8 at concurrency 4",
         "1×H200 at concurrency 4",
         "1×H200 at concurrency 8",
     ]
@@ -28,9 +28,9 @@ def test_set_ups_are_told_apart_by_their_fewest_differences_and_loads_share_a_na
 @pytest.mark.parametrize(
     ("ours", "theirs", "suffixes"),
     [
-        ("--load-format dummy", "--load-format dummy -q fp8", ["", ", -q fp8"]),
-        ("--sizes 1 2 --eager", "--eager --sizes 1 4", [", --sizes 1 2", ", --sizes 1 4"]),
-        ("-n 1 -n 2", "-n 2 -n 1", [", -n 1 -n 2", ", -n 2 -n 1"]),
+        ("--load-format dummy", "--load-format dummy -q fp8", ["", ", quantization fp8"]),
+        ("--sizes 1 2 --eager", "--eager --sizes 1 4", [", sizes 1 2", ", sizes 1 4"]),
+        ("-a 1 -b 2", "-b 2 -a 1", [", args 1", ", args 2"]),
     ],
 )
 def test_a_name_has_only_the_args_that_differ(tmp_path, report, ours, theirs, suffixes):
@@ -83,7 +83,7 @@ def test_a_load_before_and_after_its_run(load, measured, before, after):
 
 @pytest.mark.parametrize(
     ("theirs", "suffixes"),
-    [("--fast", ["", ", --fast"]), ("--to " + "far/" * 9, [", command 1", ", command 2"])],
+    [("--fast", ["", ", fast"]), ("--to " + "far/" * 11, ["", ", to #1"])],
 )
 def test_a_command_is_never_spelled_out_in_a_name(tmp_path, report, theirs, suffixes):
     words = ("python", "-m", "server", "--model", "{model_path}", "--port", "{port}")
@@ -99,8 +99,8 @@ def test_commands_beside_a_named_engine_still_show_what_differs(tmp_path, report
         words = ("llama-server", "--model", "{model_path}", "--port", "{port}", "-t", threads)
         store(tmp_path, "h200", engine=CommandEngine(command=words))
     labels = " ".join(each.label for each in report("h200=2").trials)
-    assert ", -t 1 at" in labels
-    assert ", -t 2 at" in labels
+    assert ", t 1 at" in labels
+    assert ", t 2 at" in labels
 
 
 def test_data_and_expert_parallel_are_part_of_a_layouts_name(tmp_path, report):

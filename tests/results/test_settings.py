@@ -18,7 +18,7 @@ def test_a_stored_repetition_penalty_of_one_is_no_difference(tmp_path, penalty, 
 def test_the_simulators_speed_up_is_no_part_of_a_set_up(tmp_path, report):
     for args in (("--speed-up", "5"), ("--speed-up", "50", "--max-num-seqs", "8")):
         store_run(tmp_path, trial(engine="sim", args=args), source="simulated")
-    assert {each.name for each in report().trials} == {"1×H100 SXM", "1×H100 SXM, --max-num-seqs 8"}
+    assert {each.name for each in report().trials} == {"1×H100 SXM", "1×H100 SXM, max-num-seqs 8"}
 
 
 def test_an_import_of_unstated_lengths_is_labelled_by_the_measured_ones(row_of):

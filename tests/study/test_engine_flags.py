@@ -107,3 +107,19 @@ def test_a_name_gets_what_differs_and_is_no_part_of_the_identity(read):
     ]
     assert [*map(store.deployment_key, named)] == [*map(store.deployment_key, read(*lines))]
     assert [one.name for one in read("name: 8", "flags: {seed: 1}")] == ["8"]
+
+
+def test_an_experiments_label_has_its_name_or_what_differs(tmp_path):
+    (tmp_path / "study.yaml").write_text("""
+        deployments:
+          - {model: org/a, tensor_parallel: [1, 2], flags: {seed: 1, max-num-seqs: [null, 8]}}
+          - {model: org/b, tensor_parallel: [1, 2], flags: {seed: 1}, name: mine}
+          - {model: org/b, flags: {seed: 1}, name: twin}
+    """)
+    experiments = read_study(tmp_path / "study.yaml").experiments
+    assert [one.label for one in experiments] == [
+        *("a TP1", "a TP1, max-num-seqs 8", "a TP2", "a TP2, max-num-seqs 8"),
+        *("b TP1, mine", "b TP2, mine", "b TP1, twin"),
+    ]
+    assert [len(one.notes) for one in experiments] == [0] * 6 + [1]
+    assert "differ only in name or family are measured once" in experiments[-1].notes[0]

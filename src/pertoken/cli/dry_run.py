@@ -17,7 +17,7 @@ def lines(hosts: Sequence[HostPreview]) -> Iterator[str]:
     numbers = count(1)
     for host in hosts:
         for assignment in host.assignments:
-            yield f"Deployment {next(numbers)}: {assignment.assignment.deployment} on {host.name}"
+            yield f"Deployment {next(numbers)}: {assignment.assignment.label} on {host.name}"
             yield from (indent(line, "  ") for line in _deployment(assignment))
             yield ""
     yield from _estimate(hosts)

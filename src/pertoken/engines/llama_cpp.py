@@ -118,6 +118,14 @@ class LlamaCpp(GgufEngine):
         official = self.image.startswith("ghcr.io/ggml-org/llama.cpp:")
         return "/app/llama-server" if official else program
 
+    @property
+    def kv_cache_dtype(self) -> str:
+        types = (self.arg(*self.spellings(name)) for name in ("-ctk", "-ctv"))
+        return (
+            next((one for one in types if one not in (None, "", "f32", "f16", "bf16")), None)
+            or "auto"
+        )
+
     def context_length(self, config: Mapping[str, Any] | None = None) -> int:
         return self.deployment.max_model_len or _DEFAULT_CONTEXT
 

@@ -26,7 +26,8 @@ def comparisons(results: Results) -> Iterator[list[ModelAdvice]]:
     groups = grouped(results.trials, lambda t: (t.hardware, t.row.workload, source_group(t.row)))
     for group in groups.values():
         models = list(grouped(group, lambda trial: trial.row.model).values())
-        if len(models) > 1:
+        # The checkpoints of a single family are compared in their ranking.
+        if len({trial.deployment.family_key for trial in group}) > 1:
             load = _shared_load(models)
             yield [_advice(trials, load, limits) for trials in models]
 

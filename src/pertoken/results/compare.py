@@ -230,4 +230,5 @@ def _past(match: Match, gates: Gates) -> Iterator[tuple[Change, str]]:
 
 
 def _name(trial: TrialResult) -> str:
-    return f"{trial.row.model} on {trial.label}" if trial.row.model else trial.label
+    is_shown = not trial.row.model or trial.deployment.model_name in trial.name.split(", ")
+    return trial.label if is_shown else f"{trial.row.model} on {trial.label}"

@@ -1,31 +1,31 @@
 """The names of set-ups and loads, for tables, charts, sentences and progress lines alike."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
+from pertoken.engines import variants
 from pertoken.results import grouped
 from pertoken.results.row import Row
-from pertoken.spec.deployment import Layout
+from pertoken.spec.deployment import Layout, with_details
 from pertoken.spec.load import Load
 from pertoken.units import number_text
 
 if TYPE_CHECKING:
     from pertoken.results.trials import TrialResult
 
-_ARGS = "deployment.args"
-_COMMAND = "deployment.engine.command"
-_LONGEST_COMMAND = 32
+# This stands for the flags of `args` and of an engine's command.
+_FLAGS = "flags"
+_COMMAND_LINES = ("deployment.args", "deployment.engine.command")
 _METADATA = "metadata."
 # These settings are tried first to tell set-ups apart, because they say the most in few words.
 _TRIED_FIRST = (
-    *("deployment.routing", "engine.name", _ARGS, "host", "engine.version"),
+    *("deployment.routing", "engine.name", _FLAGS, "host", "engine.version"),
     *("load.steady", "probe"),
 )
 # The values of these settings are clear without the setting's name.
-_SELF_EXPLANATORY = ("routing", "name", "args", "engine", "command")
+_SELF_EXPLANATORY = ("routing", "name", _FLAGS, "engine")
 _IN_SECONDS = ("load.duration", "workload.pause", "workload.time_unit", "deployment.roles.handoff")
 _OF_LOAD = ("load.", "workload", "probe")
 
@@ -42,7 +42,13 @@ def setup_names(trials: Sequence["TrialResult"]) -> list[str]:
     """
     show_source = len({trial.row.source for trial in trials}) > 1
     show_layout = any(trial.deployment.layout not in (None, Layout(1, 1, 1)) for trial in trials)
-    return _told_apart(trials, [_base_name(trial, show_layout, show_source) for trial in trials])
+    checkpoints = variants.checkpoint_names([trial.deployment.model for trial in trials])
+    show_checkpoint = len(set(checkpoints)) > 1
+    names = [
+        _base_name(trial, show_checkpoint and checkpoint, show_layout, show_source)
+        for trial, checkpoint in zip(trials, checkpoints, strict=True)
+    ]
+    return _told_apart(trials, names)
 
 
 def tier_names(trials: Sequence["TrialResult"]) -> list[str]:
@@ -80,11 +86,29 @@ def short_load(row: Row) -> str:
     return f"{row.request_rate:g}/s{cap}"
 
 
-def _base_name(trial: "TrialResult", show_layout: bool, show_source: bool) -> str:
+def _flag_labels(trials: Sequence["TrialResult"], groups: Sequence[object]) -> list[str]:
+    """The flags that tell each trial from the others of its group that have the same engine."""
+    labels, deployments = [""] * len(trials), [trial.deployment for trial in trials]
+    keys = [
+        (group, type(one.engine), t.row.engine)
+        for group, one, t in zip(groups, deployments, trials, strict=True)
+    ]
+    for same in grouped(range(len(trials)), keys.__getitem__).values():
+        for at, text in zip(
+            same, variants.flag_differences([deployments[i] for i in same]), strict=True
+        ):
+            labels[at] = text
+    return labels
+
+
+def _base_name(
+    trial: "TrialResult", checkpoint: object, show_layout: bool, show_source: bool
+) -> str:
     row, deployment = trial.row, trial.deployment
     cache = row.kv_cache and f"cache {row.kv_cache}"
     layout, label = show_layout and deployment.layout, trial.settings.get("label")
-    name = setup_name(trial.hardware, layout, cache, deployment.roles, label)
+    name = setup_name(trial.hardware, layout, checkpoint, cache, deployment.roles, label)
+    name = with_details(name, deployment.name)
     return f"{name} ({row.source})" if show_source and row.source != "measured" else name
 
 
@@ -119,32 +143,20 @@ def _setting_suffixes(trials: Sequence["TrialResult"], *, of_load: bool) -> list
     """For each of these trials, as few settings as tell it from the others."""
     suffixes, settings = [""] * len(trials), [trial.settings for trial in trials]
     keys = {k for each in settings for k in each if k.startswith(_OF_LOAD) == of_load}
+    keys |= set() if of_load else {_FLAGS}
     rest = sorted(keys - set(_TRIED_FIRST), key=lambda key: (not key.startswith(_METADATA), key))
     for key in [*(key for key in _TRIED_FIRST if key in keys), *rest]:
         values = [each.get(key, "") for each in settings]
-        shorten = {_ARGS: _unshared_args, _COMMAND: _command_labels}.get(key, list)
-        pairs = list(zip(suffixes, shorten(values), strict=True))
+        if key == _FLAGS:
+            values = _flag_labels(trials, suffixes)
+        elif key in _COMMAND_LINES:
+            # These differ in nothing that a label could show, such as the order of their flags.
+            numbers = {line: str(n) for n, line in enumerate(sorted(set(values) - {""}), 1)}
+            values = [numbers.get(line, "") for line in values]
+        pairs = list(zip(suffixes, values, strict=True))
         if len(set(pairs)) > len(set(suffixes)):
             suffixes = [suffix + _setting_text(key, value) for suffix, value in pairs]
     return suffixes
-
-
-def _unshared_args(lines: list[str]) -> list[str]:
-    """Each line without the flags that all of them have, unless only their order differs."""
-    flags = [re.split(r" (?=--?[A-Za-z])", line) for line in lines]
-    shared = set(flags[0]).intersection(*flags)
-    own = [" ".join(flag for flag in each if flag not in shared) for each in flags]
-    return own if len(set(own)) == len(set(lines)) else lines
-
-
-def _command_labels(lines: list[str]) -> list[str]:
-    """What differs among the commands, or a number for each where that is too long for a table."""
-    distinct = sorted(set(filter(None, lines)))
-    own = _unshared_args(distinct) if distinct else []
-    # Beside a named engine, whose line is empty, a command needs some label.
-    if any(len(text) > _LONGEST_COMMAND or (not text and "" in lines) for text in own):
-        own = [f"command {number}" for number in range(1, len(own) + 1)]
-    return [line and own[distinct.index(line)] for line in lines]
 
 
 def _setting_text(key: str, value: str) -> str:

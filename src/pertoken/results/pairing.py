@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from pertoken import engines
 from pertoken.results import grouped, searches
 from pertoken.results.analysis import Results
 from pertoken.results.ranking import may_win
@@ -106,21 +107,22 @@ def _trials(results: Results) -> list[TrialResult]:
 
 
 def _partners(before: Sequence[TrialResult], after: Sequence[TrialResult]) -> dict[int, int]:
-    """Pair trials of the same model, workload and load, by the fewest other differences."""
+    """Pair trials of the same workload and load, by the fewest other differences."""
     other_models = {t.row.model for t in before}.isdisjoint(t.row.model for t in after)
 
     def work(trial: TrialResult) -> Hashable:
         if len(before) == len(after) == 1:
             return source_group(trial.row)
-        model = None if other_models else trial.row.model
-        return source_group(trial.row), model, _workload(trial), _load(trial)
+        return source_group(trial.row), _workload(trial), _load(trial)
 
-    def settings(trial: TrialResult) -> Hashable:
-        return work(trial), without(trial.settings)
-
-    partner: dict[int, int] = {}
     # Trials with equal settings are paired first, which avoids comparing each with every other.
-    for likeness in (settings, work):
+    likenesses: list[Callable[[TrialResult], Hashable]] = [
+        lambda trial: (work(trial), without(trial.settings)),
+        lambda trial: (work(trial), trial.row.model),
+        lambda trial: (work(trial), trial.deployment.family_key),
+    ]
+    partner: dict[int, int] = {}
+    for likeness in likenesses + [work] * other_models:
         alike = defaultdict(list)
         for one in set(range(len(before))) - set(partner):
             alike[likeness(before[one])].append(one)
@@ -148,4 +150,6 @@ def _nearest(
 def _distance(base: TrialResult, new: TrialResult) -> tuple[int, ...]:
     keys = {key for key, _ in base.settings.items() ^ new.settings.items()}
     other_folder = base.folder.parent.name != new.folder.parent.name
-    return "gpus" in keys, len(keys), base.row.id != new.row.id, other_folder
+    ours, theirs = (engines.of(trial.deployment).stated_flags.items() for trial in (base, new))
+    flags, renamed = len(dict(ours ^ theirs)), base.deployment.name != new.deployment.name
+    return "gpus" in keys, len(keys), flags, renamed, base.row.id != new.row.id, other_folder

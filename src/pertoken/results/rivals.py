@@ -1,12 +1,14 @@
 """Which trials did the same work, and what else a verdict must say about a winner's rivals."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from pertoken.engines import variants
 from pertoken.results import grouped
 from pertoken.results.trials import TrialResult
-from pertoken.spec.deployment import EXTERNAL_TIERS
+from pertoken.spec.deployment import EXTERNAL_TIERS, Deployment
 
 # Trials that differ in one of these did different work, even if their workloads share a label.
 _WORK = ("workload_digest", "workload.endpoint", "workload.ignore_eos", "workload.extra_body.")
@@ -15,9 +17,16 @@ _USUAL = {"workload.endpoint": "completions", "workload.ignore_eos": "True"}
 _EXPECTED = (
     *("gpus", "host", "driver", "runtime", "image", "setup", "probe", "load.", "deployment.engine"),
     *("deployment.tensor_parallel", "deployment.pipeline_parallel", "deployment.replicas"),
-    *("deployment.data_parallel", "deployment.expert_parallel"),
+    *(
+        "deployment.data_parallel",
+        "deployment.expert_parallel",
+        "deployment.args",
+        "deployment.model",
+    ),
     *("deployment.balancer", "deployment.kv_cache.", "workload.seed", "workload.path", *_WORK),
 )
+# A set-up's name shows these. They confuse a verdict only if some hardware lacks the winner's.
+_VARIED = ("checkpoint", "flags")
 _LABELS = {"engine.name": "engine", "engine.version": "engine version"}
 # These findings mean that something other than the set-up itself held a run back.
 _HANDICAPS = (
@@ -70,7 +79,8 @@ class Rivals:
             for trial in own
             if _handicaps(trial) and _could_beat(trial, own[0])
         ]
-        conditions = [(trial, _conditions(trial)) for trial in trials if trial.competes]
+        self._varied = _varied(trials)
+        conditions = [(trial, self._conditions(trial)) for trial in trials if trial.competes]
         # For each setting, the hardware that ran with each of its values.
         self._values: dict[str, dict[str, dict[str, None]]] = {}
         for key in dict.fromkeys(key for _, own in conditions for key in own):
@@ -90,22 +100,47 @@ class Rivals:
         if len(losers) > _MOST_NAMED:
             yield f"So did {len(losers) - _MOST_NAMED} more of its rivals."
 
+    def _conditions(self, trial: TrialResult) -> dict[str, str]:
+        return self._varied.get(trial.folder, {}) | _conditions(trial)
+
     def _differences(self, winner: TrialResult) -> Iterator[str]:
-        own = _conditions(winner)
+        own = self._conditions(winner)
         for key, values in self._values.items():
-            if len(values) > 1 and (ours := _value(winner, own, key)):
-                others = [
-                    f"{value} on {_some([_beside(winner, each) for each in hardware])}"
-                    for value, hardware in values.items()
-                    if value != ours
-                ]
-                label = _LABELS.get(key, key.partition(".")[2] or key)
+            ours = _value(winner, own, key)
+            alike = values.get(ours, {}) if key in _VARIED else {}
+            others = [
+                f"{value} on {_some(names)}"
+                for value, hardware in values.items()
+                if (names := [_beside(winner, each) for each in hardware if each not in alike])
+                if value != ours
+            ]
+            if ours and others and len(values) > 1:
+                name = key.partition(" ")[0]
+                label = _LABELS.get(name, name.partition(".")[2] or name)
                 yield f"{label} ({ours} here, {_some(others)})"
+
+
+def _varied(trials: Sequence[TrialResult]) -> dict[Path, dict[str, str]]:
+    # A custom command is an engine of its own, and only its `args` count as flags.
+    plain = [
+        t.deployment
+        if isinstance(t.deployment.engine, str)
+        else Deployment(model="", args=t.deployment.args)
+        for t in trials
+    ]
+    checkpoints = variants.checkpoint_names([trial.deployment.model for trial in trials])
+    rows = zip(trials, checkpoints, variants.flag_differences(plain), strict=True)
+    return {t.folder: {"checkpoint": one, "flags": flags or "none"} for t, one, flags in rows}
 
 
 def _conditions(trial: TrialResult) -> dict[str, str]:
     row = trial.row
-    found = {key: value for key, value in trial.settings.items() if not key.startswith(_EXPECTED)}
+    # A revision or a quantization is compared only with that of the same checkpoint.
+    found = {
+        f"{key} {row.model}" if key.startswith("model.") else key: value
+        for key, value in trial.settings.items()
+        if not key.startswith(_EXPECTED)
+    }
     more = {
         "basis": row.basis,
         "deployment.kv_cache": row.kv_cache,
@@ -120,7 +155,11 @@ def _conditions(trial: TrialResult) -> dict[str, str]:
 
 def _value(trial: TrialResult, conditions: dict[str, str], key: str) -> str:
     """It is empty if the setting does not apply to this trial, or if an import does not say."""
-    if trial.row.source == "imported" and not key.startswith(("basis", "engine.", "model.")):
+    if trial.row.source == "imported" and not key.startswith(
+        ("basis", "engine.", "model.", "checkpoint")
+    ):
+        return ""
+    if key.startswith("model.") and key.partition(" ")[2] != str(trial.row.model):
         return ""
     unknown = trial.row.source == "imported" or key.startswith(("engine.", "model.revision"))
     return conditions.get(key, "" if unknown else "none")

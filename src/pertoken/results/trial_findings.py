@@ -32,17 +32,19 @@ def findings(trials: Sequence[TrialResult]) -> Found:
         elif _load_level(sweep[0]) < _load_level(sweep[-1]):
             saturated |= {trial.folder for trial in sweep}
     measured = [trial for trial in trials if trial.row.output_throughput]
-    for of_model in grouped(measured, lambda t: (source_group(t.row), t.row.model)).values():
-        by_workload = grouped(of_model, lambda trial: trial.row.workload).values()
-        if len(by_workload) > 1 or any(trial.folder not in saturated for trial in of_model):
-            yield from _unequal_load(of_model)
+    for of_family in grouped(
+        measured, lambda t: (source_group(t.row), t.deployment.family_key)
+    ).values():
+        by_workload = grouped(of_family, lambda trial: trial.row.workload).values()
+        if len(by_workload) > 1 or any(trial.folder not in saturated for trial in of_family):
+            yield from _unequal_load(of_family)
         for rivals in by_workload:
             yield from _unequal_lengths(rivals)
             yield from _version_drift(rivals)
 
 
 def _unequal_load(trials: Sequence[TrialResult]) -> Found:
-    """Set-ups of one model that share no workload and load cannot be compared fairly."""
+    """Set-ups of one family that share no workload and load cannot be compared fairly."""
 
     def work(trial: TrialResult) -> tuple[str | None, str]:
         return trial.row.workload, "auto" if trial.searched else trial.load_label

@@ -1,5 +1,6 @@
 """A model, an engine and a layout."""
 
+import re
 from typing import Literal, NamedTuple
 
 from msgspec.structs import force_setattr
@@ -164,6 +165,16 @@ class Deployment(Spec, frozen=True, kw_only=True):
         if isinstance(self.kv_cache, KvStore):
             return "folder" if self.kv_cache.folder else "redis"
         return self.kv_cache
+
+
+def with_details(label: str, details: str | None) -> str:
+    """Add to a label the comma-separated details that it does not show yet."""
+
+    def words(text: str) -> str:
+        return f" {' '.join(re.split('[, ×]+', text))} "
+
+    new = (part for part in (details or "").split(", ") if part and words(part) not in words(label))
+    return ", ".join(filter(None, [label, *new]))
 
 
 def short_model_name(model: str) -> str:

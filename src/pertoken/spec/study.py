@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from pertoken.spec.deployment import Deployment
+from pertoken.spec.deployment import Deployment, with_details
 from pertoken.spec.host import Host
 from pertoken.spec.load import Load
 from pertoken.spec.quality import Quality
@@ -41,6 +41,12 @@ class Experiment(Spec, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     # "study.yaml:12", for errors that show only once the hosts are known.
     place: str
+    # What tells it from the study's deployments of the same model, engine and layout.
+    variant: str = ""
+
+    @property
+    def label(self) -> str:
+        return with_details(str(self.deployment), self.deployment.name or self.variant)
 
 
 class Study(Spec, frozen=True, kw_only=True):

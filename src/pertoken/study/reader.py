@@ -14,6 +14,7 @@ from pertoken.engines.simulator import Simulator
 from pertoken.errors import InputError, did_you_mean
 from pertoken.hosts.backends import BACKENDS
 from pertoken.redact import without_secrets
+from pertoken.results import grouped
 from pertoken.spec import axes
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.document import YamlNode, read_document
@@ -30,6 +31,7 @@ KEYS = (
     *ReportSettings.__struct_fields__,
 )
 _BESIDE_DEPLOYMENT = ("hosts", "workload", "load", "flags")
+_TWINS = "trials that differ only in {} are measured once"
 _SEARCHED: tuple[Searched, ...] = ("concurrency", "rate")
 
 
@@ -54,7 +56,7 @@ def read_study(path: Path) -> Study:
         folder=path.parent.absolute(),
         results=results,
         hosts=hosts,
-        experiments=tuple(_with_twins_noted(experiments)),
+        experiments=tuple(_with_variants(list(_with_twins_noted(experiments)))),
         report_settings=read_report_settings(
             {key: keys[key] for key in ReportSettings.__struct_fields__ if key in keys}
         ).for_hosts(hosts),
@@ -63,13 +65,29 @@ def read_study(path: Path) -> Study:
 
 
 def _with_twins_noted(experiments: list[Experiment]) -> Iterator[Experiment]:
-    """Secrets are no part of a trial, so settings that differ only in those are measured once."""
-    seen: dict[object, object] = {}
+    """Secrets and labels are no part of a trial, so they cannot tell two trials apart."""
+    seen: dict[object, Experiment] = {}
     for one in experiments:
-        typed = [(one.deployment, scenario) for scenario in one.scenarios]
-        first = [seen.setdefault((one.hosts, repr(without_secrets(each))), each) for each in typed]
-        note = "trials that differ only in a value with a secret's name are measured once"
-        yield one if first == typed else replace(one, notes=(*one.notes, note))
+        plain, notes = replace(one.deployment, name=None, family=None), dict.fromkeys(one.notes)
+        for scenario in one.scenarios:
+            own = replace(one, scenarios=(scenario,))
+            first = seen.setdefault((one.hosts, repr(without_secrets((plain, scenario)))), own)
+            labels = {(each.deployment.name, each.deployment.family) for each in (first, one)}
+            if len(labels) > 1:
+                notes[_TWINS.format("name or family") + ", under the last one"] = None
+            elif (first.deployment, first.scenarios) != (one.deployment, own.scenarios):
+                notes[_TWINS.format("a value with a secret's name")] = None
+        yield replace(one, notes=tuple(notes))
+
+
+def _with_variants(experiments: list[Experiment]) -> list[Experiment]:
+    for alike in grouped(
+        range(len(experiments)), lambda n: str(experiments[n].deployment)
+    ).values():
+        texts = variants.differences([experiments[at].deployment for at in alike])
+        for at, text in zip(alike, texts, strict=True):
+            experiments[at] = replace(experiments[at], variant=text)
+    return experiments
 
 
 def _hosts(node: YamlNode | None) -> dict[str, Host]:

@@ -16,7 +16,7 @@ from pertoken.deploy.plan import plan
 from pertoken.errors import InputError
 from pertoken.records.node import Node
 from pertoken.results import grouped
-from pertoken.spec.deployment import Deployment
+from pertoken.spec.deployment import Deployment, with_details
 from pertoken.spec.host import Host
 from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.study import Experiment, Scenario, Study
@@ -47,6 +47,12 @@ class Assignment(NamedTuple):
     # The deployment as `fit` got it, and why it should not fit.
     before_fit: Deployment | None = None
     refusal: str | None = None
+    variant: str = ""
+
+    @property
+    def label(self) -> str:
+        """Like "Qwen3-32B 2×TP4, max-num-seqs 256"."""
+        return with_details(str(self.deployment), self.deployment.name or self.variant)
 
     @property
     def misfit(self) -> bool:
@@ -116,6 +122,7 @@ def assign(
     facts = setup.host_facts(host) | preflight.setup
     scenarios, config = experiment.scenarios, preflight.config
     assignment = Assignment(name, host, asked, scenarios, devices, config, preflight.problem, facts)
+    assignment = assignment._replace(variant=experiment.variant)
     if experiment.search_layout and not (preflight.problem and config is None):
         return _searched(assignment, nodes, study.report_settings, has_started)
     return [_settled(assignment, nodes)]

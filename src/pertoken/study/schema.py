@@ -8,6 +8,7 @@ from msgspec import inspect
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.host import Host
 from pertoken.spec.load import Load
+from pertoken.spec.quality import Quality
 from pertoken.spec.report_settings import LIMITS, SPEED_LIMIT, ReportSettings
 from pertoken.spec.workload import Workload
 
@@ -18,6 +19,7 @@ _TEXT: Schema = {"type": "string"}
 _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 _SECONDS: Schema = {"type": ["string", "integer"], "examples": ["50ms", "2s", "10m"]}
 _FLAGS: Schema = {"type": ["object", "null"], "examples": [{"max-num-seqs": [128, 256]}]}
+_SHARE: Schema = {"type": ["number", "string"], "examples": ["1%"]}
 _SPEED: Schema = {"type": ["number", "string"], "exclusiveMinimum": 0, "examples": [25]}
 
 
@@ -30,6 +32,8 @@ def schema_text() -> str:
     deployment["properties"] |= measured | {"hosts": _axis(_TEXT), "flags": _axis(_FLAGS)}
     deployment["properties"] |= {"name": _SCALAR, "family": _SCALAR}
     host = _any(_struct(inspect.type_info(Host), axes=False), {"type": "null"})
+    quality = _struct(inspect.type_info(Quality), axes=False)
+    quality["properties"]["tolerance"] = _SHARE
     keys = {
         "name": _SCALAR,
         "hosts": {"type": "object", "additionalProperties": host},
@@ -37,6 +41,7 @@ def schema_text() -> str:
         **measured,
         **{name: {} for name in ReportSettings.__struct_fields__},
         "slo": _object(dict.fromkeys(LIMITS, _SECONDS) | {SPEED_LIMIT: _SPEED}),
+        "quality": _any(_AUTO, quality),
         "bill": {"enum": ["host", "used"]},
     }
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A pertoken study"}
