@@ -7,15 +7,17 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial, wraps
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO, TypeVar, cast
 
 from pertoken.errors import InputError
 
 MIB = 1 << 20
 GIB = 1 << 30
+# The size of a file that is read row by row.
+STREAM_LIMIT = 16 * GIB
 LONGEST_LINE = 16 * MIB
 ROWS_ABOVE_HEADER = 20
 _READ_SIZE = 256 * 1024
@@ -25,6 +27,7 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|
 
 
 T = TypeVar("T")
+Reader = TypeVar("Reader", bound=Callable[..., Any])
 # A line's number and its cells.
 CsvRow = tuple[int, list[str]]
 
@@ -59,6 +62,29 @@ def opened(path: Path, limit: int) -> Iterator[io.TextIOWrapper]:
         raise InputError(f"{path}: {error.strerror or error}") from None
 
 
+def regular_file(path: str) -> Path:
+    """Refuse a pipe, since each worker and each warm-up reads the file again."""
+    file = Path(path)
+    if os.path.exists(path) and not file.is_file():  # noqa: PTH110  Path.exists() can raise.
+        raise InputError(f"{path}: this must be a file, not a folder or a pipe")
+    return file
+
+
+def cached_per_file(read: Reader) -> Reader:
+    """Cache `read(path, ...)` until the file changes, so that checks and repeats share one read."""
+    cached = lru_cache(maxsize=8)(lambda _version, *arguments: read(*arguments))
+
+    @wraps(read)
+    def wrapper(path: str, *options: Any) -> Any:
+        try:
+            status = Path(path).stat()
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        return cached((status.st_ino, status.st_size, status.st_mtime_ns), path, *options)
+
+    return cast(Reader, wrapper)
+
+
 def read_text(path: Path, limit: int) -> str:
     with opened(path, limit) as file:
         text = file.read(limit + 1)  # A pipe has no size to check beforehand.
@@ -77,14 +103,14 @@ def read_json_object(path: Path, limit: int) -> dict[str, Any]:
     return found
 
 
-def lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
-    """Stream the lines that are not blank, with their numbers."""
+def lines(path: Path, limit: int, *, blank: bool = False) -> Iterator[tuple[int, str]]:
+    """Stream the lines with their numbers. Blank ones are left out, unless `blank` is set."""
     with opened(path, limit) as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
             if len(line) == LONGEST_LINE:
                 raise InputError(f"{path}:{number}: a line is limited to {LONGEST_LINE // MIB} MiB")
             text = plain(line).rstrip("\n").lstrip("\ufeff")
-            if text.strip():
+            if blank or text.strip():
                 yield number, text
 
 

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar, cast
 from msgspec.structs import replace
 
 from pertoken.errors import InputError
+from pertoken.files import cached_per_file, regular_file
 from pertoken.spec.workload import Workload
 from pertoken.workloads.context import Context, with_room
 from pertoken.workloads.prompt import Prompt, PromptBuilder
-from pertoken.workloads.rows import cached_per_file, regular_file
 
 W = TypeVar("W", bound=Workload)
 # How many rows of a file stand for all of them in an estimate.
@@ -47,6 +47,11 @@ class WorkloadKind(ABC, Generic[W]):
     @property
     def endless(self) -> bool:
         return True
+
+    @property
+    def made_up(self) -> bool:
+        """Whether its prompts are random words, on which drafts and experts behave unusually."""
+        return False
 
     def check_endless(self) -> None:
         if not self.endless:

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from pertoken.errors import InputError
+from pertoken.files import cached_per_file
 from pertoken.spec.workload import Custom, Length, ShareGpt
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind, mean_of
 from pertoken.workloads.context import Context
 from pertoken.workloads.prompt import SALT_TOKENS, Prompt, PromptBuilder
-from pertoken.workloads.rows import DiskRows, cached_per_file, json_rows
+from pertoken.workloads.rows import DiskRows, json_rows
 from pertoken.workloads.tokenizer import Message, Template, Tokenizer
 
 # vLLM's limits on a ShareGPT row, kept so that both tools send the same rows.

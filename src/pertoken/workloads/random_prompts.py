@@ -23,6 +23,10 @@ class RandomKind(WorkloadKind[Random]):
         lengths = ((shared + own, output) for own, output in self._draws())
         return (pair for pair in lengths if builder.accepts(sum(pair)))
 
+    @property
+    def made_up(self) -> bool:
+        return True
+
     def mean_lengths(self) -> tuple[int, int]:
         return self.reusable_tokens(), self.workload.output_tokens
 

@@ -6,48 +6,21 @@ import random
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, wraps
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import msgspec
 
 from pertoken import files
 from pertoken.errors import InputError, StoreError
 
-SIZE_LIMIT = 16 * files.GIB
-
 T = TypeVar("T")
-Reader = TypeVar("Reader", bound=Callable[..., Any])
-
-
-def regular_file(path: str) -> Path:
-    """Refuse a pipe, since each worker and each warm-up reads the file again."""
-    file = Path(path)
-    if os.path.exists(path) and not file.is_file():  # noqa: PTH110  Path.exists() can raise.
-        raise InputError(f"{path}: this must be a file, not a folder or a pipe")
-    return file
-
-
-def cached_per_file(read: Reader) -> Reader:
-    """Cache `read(path, ...)` until the file changes, so that checks and repeats share one read."""
-    cached = lru_cache(maxsize=8)(lambda _version, *arguments: read(*arguments))
-
-    @wraps(read)
-    def wrapper(path: str, *options: Any) -> Any:
-        try:
-            status = Path(path).stat()
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-        return cached((status.st_ino, status.st_size, status.st_mtime_ns), path, *options)
-
-    return cast(Reader, wrapper)
 
 
 def json_rows(path: str, row_type: type[T]) -> Iterator[tuple[int, T]]:
     """The objects of a JSON array or of JSON Lines, each with the line on which it begins."""
-    with files.opened(regular_file(path), SIZE_LIMIT) as file:
+    with files.opened(files.regular_file(path), files.STREAM_LIMIT) as file:
         for line, value in files.JsonScanner(Path(path), file=file).rows():
             try:
                 yield line, msgspec.convert(value, row_type, strict=False)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pertoken.errors import InputError
+from pertoken.files import cached_per_file
 from pertoken.spec.workload import Sessions
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind
 from pertoken.workloads.context import Context
 from pertoken.workloads.datasets import Conversation
 from pertoken.workloads.prompt import SALT_TOKENS, Prompt, PromptBuilder
-from pertoken.workloads.rows import DiskRows, cached_per_file, json_rows
+from pertoken.workloads.rows import DiskRows, json_rows
 from pertoken.workloads.synthetic_text import Segment
 from pertoken.workloads.tokenizer import Message, Tokenizer
 
@@ -51,6 +52,10 @@ class SessionsKind(WorkloadKind[Sessions]):
     @property
     def endless(self) -> bool:
         return False
+
+    @property
+    def made_up(self) -> bool:
+        return not self.path
 
     def size(self, kv_cache_tokens: int | None = None) -> int:
         return self._users(kv_cache_tokens) * self.workload.turns

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from pertoken import files, hub
 from pertoken.errors import InputError
+from pertoken.files import cached_per_file
 from pertoken.http_client import HttpClient
-from pertoken.workloads.rows import cached_per_file
 
 SIZE_LIMIT = 256 * files.MIB
 _TEMPLATE_SIZE_LIMIT = 16 * files.MIB

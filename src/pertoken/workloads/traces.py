@@ -11,12 +11,13 @@ from msgspec import Meta, Struct
 
 from pertoken import files
 from pertoken.errors import InputError
+from pertoken.files import cached_per_file, regular_file
 from pertoken.spec.limits import MOST_TOKENS
 from pertoken.spec.workload import ExtraLength, Trace
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind, mean_of
 from pertoken.workloads.context import Context
 from pertoken.workloads.prompt import Prompt, PromptBuilder
-from pertoken.workloads.rows import SIZE_LIMIT, DiskRows, cached_per_file, json_rows, regular_file
+from pertoken.workloads.rows import DiskRows, json_rows
 from pertoken.workloads.synthetic_text import Segment
 
 # A trace may hold tens of millions of rows. Those after these are checked as they are sent.
@@ -78,6 +79,10 @@ class TraceKind(WorkloadKind[Trace]):
     @property
     def endless(self) -> bool:
         return self.workload.shuffle
+
+    @property
+    def made_up(self) -> bool:
+        return True
 
     def size(self, kv_cache_tokens: int | None = None) -> int | None:
         return None if self.workload.shuffle else _size(self.workload.path, self._options)
@@ -170,7 +175,7 @@ def _read(path: str, options: _ReadOptions) -> Iterator[tuple[int, TraceRow]]:
     columns = _COLUMNS[format]
     time, inputs, outputs = map(files.column_name, columns)
     wanted = options.model and options.model.casefold()
-    for line, cells in files.table(regular_file(path), SIZE_LIMIT, columns):
+    for line, cells in files.table(regular_file(path), files.STREAM_LIMIT, columns):
         if not wanted or cells.get("model", wanted).casefold() == wanted:
             try:
                 row = TraceRow(_time(cells[time]), _count(cells[inputs]), _count(cells[outputs]))
@@ -181,7 +186,7 @@ def _read(path: str, options: _ReadOptions) -> Iterator[tuple[int, TraceRow]]:
 
 def _detect(path: str) -> str:
     for _, line in itertools.islice(
-        files.lines(regular_file(path), SIZE_LIMIT), files.ROWS_ABOVE_HEADER
+        files.lines(regular_file(path), files.STREAM_LIMIT), files.ROWS_ABOVE_HEADER
     ):
         if line.strip() == "[" or line.lstrip("[ \t").startswith("{"):
             return "mooncake"

@@ -1,0 +1,120 @@
+"""Which column of a log holds what: by its usual name, or as the user's `columns` says."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pertoken.errors import InputError, did_you_mean
+from pertoken.files import column_name
+
+# The objects in which logs nest their fields, as in response.body.usage.prompt_tokens.
+_PARENTS = "request|response|body|usage|metadata|attributes|data|metrics|http|genai|llm|tokens"
+_IN = f"(?:{_PARENTS})*"
+_UNIT = "(?:utc|unix|epoch)?(?:s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns|nano|nanos)?"
+_STARTS = "(?:request)?start(?:time|edat|timestamp)?|arriv(?:al|edat|altime)|receivedat|requestedat"
+# For each field, the patterns of its usual names as `column_name` spells them, the best first.
+_USUAL = {
+    "time": [
+        f"(?:{names}){_UNIT}"
+        for names in (
+            _STARTS,
+            "(?:request)?(?:timestamp|createdat|created|datetime)|ts|eventtime|timegenerated",
+            f"time|unixtime|epoch|date|{_IN}(?:created|timestamp)",
+        )
+    ],
+    "input_tokens": [
+        f"{_IN}(?:num|n)?(?:input|prompt|context|request|prefill)(?:tokens?(?:count)?|length|len)",
+        f"{_IN}(?:tokens(?:in|input|prompt)|promptevalcount)",
+    ],
+    "output_tokens": [
+        f"{_IN}(?:num|n)?(?:output|completion|generated|response|decode|candidates)"
+        "(?:tokens?(?:count)?|length|len)",
+        f"{_IN}(?:tokens(?:out|output|completion)|evalcount)",
+    ],
+    "cached_tokens": [
+        f"{_IN}(?:(?:prompt|input)tokensdetails)?cached(?:input|prompt)?tokens",
+        f"{_IN}(?:promptcachehittokens|cacheread(?:input)?tokens)",
+    ],
+    "cache_write_tokens": [f"{_IN}cache(?:creation|write)(?:input)?tokens"],
+    "hash_ids": ["hashids"],
+    "model": [f"{_IN}model(?:name|id)?"],
+    "status": [f"{_IN}status(?:code)?", "success|ok"],
+    "error": [f"{_IN}(?:error(?:message|code|type)?|exception|failed)"],
+    "url": [f"{_IN}(?:url|path|endpoint)"],
+    "body": [
+        "(?:proxyserver)?request(?:body|json|payload)",
+        "body|payload|(?:proxyserver)?request",
+    ],
+    "prompt": ["messages|conversations", "prompt|textinput|instruction"],
+}
+_PATTERNS = {field: [re.compile(one) for one in usual] for field, usual in _USUAL.items()}
+_NESTED = re.compile(f"(?:{_PARENTS}|proxyserver|(?:prompt|input)tokensdetails)+")
+# These keys of `columns` name no column. They say how to read the time.
+TIME_OPTIONS = ("time_format", "time_zone")
+_DEEPEST = 5
+
+
+class Columns:
+    """`given` maps a field to its column, or to "" if no column is to be taken for it."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.given = {_field(key): name for key, name in given.items() if key not in TIME_OPTIONS}
+        self._wanted = [column_name(name) for name in self.given.values()]
+        # The rows of a log have few different sets of keys.
+        self.match = lru_cache(maxsize=256)(self._match)
+        self._is_parent = lru_cache(maxsize=1024)(self._holds_fields)
+
+    def flat(self, row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The row, and the fields of its nested objects under names like "usage.prompt_tokens"."""
+        cells = {}
+        for key, value in row.items():
+            name = prefix + key
+            cells[name] = value
+            if self._is_parent(name) and isinstance(value := decoded(value), dict):
+                cells[name] = value
+                cells |= self.flat(value, f"{name}.")
+        return cells
+
+    def _holds_fields(self, name: str) -> bool:
+        spelled = column_name(name)
+        wanted = any(one.startswith(spelled) for one in self._wanted)
+        return name.count(".") < _DEEPEST and bool(wanted or _NESTED.fullmatch(spelled))
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """For each field that a row with these names has, its columns, the best first."""
+        spelled = {name: column_name(name) for name in sorted(names, key=lambda n: n.count("."))}
+        free = [name for name in spelled if spelled[name] not in self._wanted]
+        found = {
+            field: [name for usual in patterns for name in free if usual.fullmatch(spelled[name])]
+            for field, patterns in _PATTERNS.items()
+        }
+        for field, wanted in self.given.items():
+            found[field] = [n for n in spelled if wanted and spelled[n] == column_name(wanted)]
+        return {field: columns for field, columns in found.items() if columns}
+
+    def check_found(self, names: Iterable[str]) -> None:
+        known = {column_name(name): name for name in names}
+        for field, wanted in self.given.items():
+            if wanted and column_name(wanted) not in known:
+                hint = did_you_mean(wanted, list(known.values())[:30])
+                raise InputError(f'found no column "{wanted}" for {field}{hint}')
+
+
+def decoded(cell: Any) -> Any:
+    """A cell that holds a JSON object or array as text, as that object or array."""
+    if isinstance(cell, str) and cell.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def _field(key: str) -> str:
+    """The field that a key of `columns` means. It may be one of the field's usual names."""
+    for field, patterns in _PATTERNS.items():
+        if any(pattern.fullmatch(column_name(key)) for pattern in patterns):
+            return field
+    hint = did_you_mean(key, [*_USUAL, *TIME_OPTIONS])
+    raise InputError(f'columns maps a field to your column, and "{key}" is not a field{hint}')

@@ -1,0 +1,225 @@
+"""What a log holds: its lengths, shared prefixes and rate by hour, as figures and in words."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from types import MappingProxyType
+
+from msgspec import Struct
+
+from pertoken.errors import InputError
+from pertoken.files import cached_per_file
+from pertoken.request_log.prefixes import SeenPrefixes, known_blocks
+from pertoken.request_log.rates import Arrivals, Rates
+from pertoken.request_log.reader import Entry, Log, Options
+from pertoken.units import duration_text, number_text
+
+_DAY = 86_400
+_LONGEST_SPAN = 3 * 365 * _DAY
+# Shared prefixes are looked for in this many rows, since each row's hashes stay in memory.
+_PREFIX_ROWS = 2000
+# The tokens that a chat template may add to a prompt's text.
+_TEMPLATE_TOKENS = 64
+
+
+class LogSummary(Struct, frozen=True, kw_only=True):
+    """A log as traffic. Rates are requests a second."""
+
+    # The mean rate in each hour of the day, from midnight.
+    hourly: tuple[float, ...]
+    # The rate in the busiest hour of any day. In a log of under an hour, it is the mean.
+    peak: float
+    # The mean of `hourly`, so that the hours which a log covers twice do not count twice.
+    mean: float
+    # These are None if the log has neither counts nor text.
+    mean_input_tokens: float | None
+    mean_output_tokens: float | None
+    # The requests that were counted, and the rows that were not.
+    rows: int
+    skipped: int
+    text: str
+
+
+def summarize(
+    path: str | Path, columns: Mapping[str, str] = MappingProxyType({}), model: str | None = None
+) -> LogSummary:
+    """Read a whole log as traffic. With `model`, only that model's rows count."""
+    found = survey(str(path), Options(tuple(columns.items()), model), None)
+    if "time" not in found.log.fields:
+        raise InputError(f"{path}: found no column of times{found.naming('time')}")
+    if not (rates := found.rates):
+        raise InputError(f"{path}: a rate needs requests at two or more times")
+    return LogSummary(
+        hourly=rates.hourly,
+        peak=rates.peak,
+        mean=min(rates.peak, fmean(rates.hourly)),
+        mean_input_tokens=found.mean("input"),
+        mean_output_tokens=found.mean("output"),
+        rows=found.rows,
+        skipped=found.log.skipped.total(),
+        text=found.text(),
+    )
+
+
+@cached_per_file
+def survey(path: str, options: Options, published_rows: int | None) -> "Survey":
+    """Of a published trace, which may be huge, read only `published_rows` if they are in order."""
+    found = Survey(log := Log(path, options))
+    for entry in log:
+        found.add(entry)
+        if log.is_published and found.rows == published_rows and found.arrivals.in_order:
+            found.whole = False
+            break
+    found.check()
+    return found
+
+
+class Survey:
+    """The totals of a log's requests."""
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.arrivals = log, Arrivals()
+        self.rows, self.whole = 0, True
+        # The tokens of each kind, like "input", and the rows that had them or some other trait.
+        self._tokens: Counter[str] = Counter()
+        self.rows_with: Counter[str] = Counter()
+        # The input plus output tokens of the shortest and longest request.
+        self.shortest, self.longest = 1 << 62, 0
+        self._prefixes, self._blocks = SeenPrefixes(steps=32), set[str]()
+
+    def add(self, entry: Entry) -> None:
+        self.rows += 1
+        if entry.time is not None:
+            self.arrivals.add(entry.time)
+        inputs, outputs = lengths(entry)
+        self._count("input", inputs)
+        self._count("output", outputs)
+        total = (inputs or 0) + (outputs or 0)
+        self.shortest, self.longest = min(self.shortest, total), max(self.longest, total)
+        if inputs and (shared := self._shared(entry, inputs)) is not None:
+            self._tokens.update(shared=min(inputs, shared), compared=inputs)
+        if body := entry.body:
+            # No token is shorter than a byte, so such a text was cut or redacted.
+            most = len(body.text.encode(errors="replace")) + _TEMPLATE_TOKENS
+            cut = (entry.input_tokens or 0) > most and not body.has_media
+            self.rows_with.update(
+                text=1,
+                cut_text=int(cut),
+                estimate=int(not entry.input_tokens),
+                limit_only=int(bool(body.max_tokens and not outputs)),
+                no_length=int(not (body.max_tokens or outputs)),
+                chat=int(body.endpoint == "chat"),
+            )
+
+    def check(self) -> None:
+        log = self.log
+        if not self.rows and not (log.names and log.fields):
+            raise InputError(f"{log.path}: found no row of requests{self.naming('prompt')}")
+        if not self.rows:
+            model = f" for the model {log.options.model}" if log.options.model else ""
+            raise InputError(f"{log.path}: found no row{model} to use. {self._skipped()}".strip())
+        if self.arrivals.seconds > _LONGEST_SPAN:
+            raise InputError(
+                f"{log.path}: its times span {_span(self.arrivals.seconds)}; check their unit, "
+                "and look for a row with a wrong date"
+            )
+
+    def naming(self, field: str) -> str:
+        """The end of an error about a column that was not found."""
+        among = f" among {_listed(self.log.names, 20)}" if self.log.names else ""
+        return f"{among}; name yours with columns: {{{field}: NAME}}"
+
+    def mean(self, kind: str) -> float | None:
+        return self._tokens[kind] / self.rows_with[kind] if self.rows_with[kind] else None
+
+    @property
+    def rates(self) -> Rates | None:
+        return self.arrivals.rates(self.log.clock.zone) if self.arrivals.seconds else None
+
+    def text(self) -> str:
+        log, seconds = self.log, self.arrivals.seconds
+        requests = f"{self.rows:,} request{'s' * (self.rows != 1)}"
+        means = [(self.mean(kind), kind) for kind in ("input", "output")]
+        tokens = " and ".join(f"{mean:,.0f} {kind}" for mean, kind in means if mean)
+        about = "about " * bool(self.rows_with["estimate"])
+        opening = [
+            f"{Path(log.path).name} {'has' if self.whole else 'begins with'} {requests}",
+            f" over {_span(seconds)}" * bool(seconds),
+            f", with a mean of {about}{tokens} tokens" * bool(tokens),
+        ]
+        return " ".join(filter(None, ["".join(opening) + ".", *self._rate(), *self._remarks()]))
+
+    def _rate(self) -> Iterator[str]:
+        if not (rates := self.rates):
+            return
+        clock, mean = self.log.clock, number_text(fmean(rates.hourly))
+        if not rates.peak_hour:
+            yield f"The rate is {mean} a second. So short a log cannot show the day's peak."
+            return
+        when = f" ({rates.peak_hour:%Y-%m-%d %H:%M} {clock.zone_name})" if clock.zone else ""
+        yield (
+            f"The rate is {mean} a second on average, {number_text(rates.peak)} in the busiest "
+            f"hour{when} and {number_text(max(self.arrivals.minutes.values()) / 60)} in the "
+            "busiest minute."
+        )
+        if rates.hours < 24:
+            yield f"It covers {rates.hours} of the day's 24 hours; the others get their mean rate."
+        if (pause := self.arrivals.longest_pause) >= _DAY:
+            yield f"A gap of {_span(pause)} counts as time without requests."
+
+    def _remarks(self) -> Iterator[str]:
+        if share := round(100 * self._tokens["shared"] / (self._tokens["compared"] or 1)):
+            yield f"About {share}% of the input repeats an earlier prompt's prefix."
+        if len(self.log.models) > 1:
+            names = _listed([name for name, _ in self.log.models.most_common()], 3)
+            yield f"The rows of all its models are used: {names}."
+        if not self.arrivals.in_order:
+            yield "The rows were out of order, and are sorted by time."
+        yield self._skipped()
+        if ignored := self.log.ignored:
+            yield f"Ignored columns: {_listed(ignored, 8)}."
+
+    def _skipped(self) -> str:
+        counts = ", ".join(f"{n:,} {reason}" for reason, n in self.log.skipped.most_common())
+        return counts and f"Skipped rows: {counts}."
+
+    def _count(self, kind: str, tokens: int | None) -> None:
+        if tokens is not None:
+            self._tokens[kind] += tokens
+            self.rows_with[kind] += 1
+
+    def _shared(self, entry: Entry, inputs: int) -> int | None:
+        """The tokens of the request's prefix that an earlier one had, or None if unknown."""
+        if entry.hash_ids and self.rows <= _PREFIX_ROWS:
+            known = known_blocks(entry.hash_ids, self._blocks)
+            self._blocks.update(entry.hash_ids)
+            return known * self.log.block_tokens
+        if entry.body and self.rows <= _PREFIX_ROWS:
+            return round(inputs * self._prefixes.add(entry.body.text))
+        return (entry.cached_tokens or 0) if "cached_tokens" in self.log.fields else None
+
+
+def lengths(entry: Entry) -> tuple[int | None, int | None]:
+    """A request's recorded input and output tokens, or else estimates from its text."""
+    if not (body := entry.body):
+        return entry.input_tokens, entry.output_tokens
+    answer = estimated_tokens(body.answer) if body.answer else None
+    return entry.input_tokens or estimated_tokens(body.text), entry.output_tokens or answer
+
+
+def estimated_tokens(text: str) -> int:
+    """The usual four characters to a token."""
+    return (len(text) + 3) // 4
+
+
+def _span(seconds: float) -> str:
+    if seconds >= 2 * _DAY:
+        return f"{number_text(seconds / _DAY)} days"
+    return duration_text(seconds) if seconds >= 10 else f"{seconds:.3g} s"
+
+
+def _listed(names: Iterable[str], most: int) -> str:
+    shown = [name[:60] for name in itertools.islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
