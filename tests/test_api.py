@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 import pertoken
+from tests.results.builder import closed_loop, store_run, trial
 
 STUDY = """
     hosts: {box: {gpu: h100}}
@@ -52,3 +53,30 @@ def test_a_mistake_is_an_input_error(tmp_path):
         pertoken.bench("http://127.0.0.1:9", load={"concurency": 1})
     with pytest.raises(pertoken.InputError, match="found no runs"):
         pertoken.load_runs(tmp_path)
+
+
+def test_the_winner_meets_the_slo_and_is_given_once(tmp_path):
+    for repeat in 0, 1:
+        store_run(tmp_path, trial(repeat=repeat))
+    store_run(tmp_path, trial(concurrency=40), closed_loop(concurrency=40, ttft=1))
+    terms = {"prices": {"h100": 2}, "slo": {"p99_ttft": "500ms"}}
+    assert pertoken.winner(pertoken.load_runs(tmp_path, **terms)).max_concurrency == 4
+    store_run(tmp_path, trial(model="acme/Other-1B"))
+    rows = pertoken.load_runs(tmp_path, traffic={"peak": 20, "mean": 5}, headroom="50%", **terms)
+    assert [row.copies_needed for row in pertoken.winners(rows)] == [3, 3]
+    with pytest.raises(pertoken.InputError, match="2 winners"):
+        pertoken.winner(rows)
+    with pytest.raises(pertoken.InputError, match="has a price"):
+        pertoken.winner(pertoken.load_runs(tmp_path))
+    with pytest.raises(pertoken.InputError, match="valid and meets the SLO"):
+        pertoken.winner(pertoken.load_runs(tmp_path, slo={"p99_ttft": "1ms"}))
+
+
+def test_two_folders_are_compared(tmp_path):
+    base, new = tmp_path / "base", tmp_path / "new"
+    store_run(base)
+    store_run(new, requests=closed_loop(tpot=0.025))
+    found = pertoken.compare(base, new, fail_on={"output_throughput": "5%"})
+    change = found["matches"][0]["changes"][0]
+    assert (found["outcome"], change["share"]) == ("failed", pytest.approx(-0.5))
+    assert pertoken.compare(base, base)["outcome"] is None

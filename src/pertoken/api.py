@@ -28,7 +28,7 @@ from pertoken.results import grouped
 from pertoken.results.analysis import Results
 from pertoken.results.fleet import AnyRow, Sizing
 from pertoken.results.loader import load_results
-from pertoken.results.row import Row, source_group
+from pertoken.results.row import Row, contest
 from pertoken.spec import axes, price_lookup
 from pertoken.spec.document import document_of
 from pertoken.spec.load import Load
@@ -182,8 +182,7 @@ def compare(
 def winners(rows: Sequence[AnyRow]) -> list[AnyRow]:
     """The winner for each model and workload that has one. Of its repeats, the first is given."""
     won = (row for row in rows if row.verdict == "winner")
-    rivals = grouped(won, lambda row: (source_group(row), row.family or row.model, row.workload))
-    return [repeats[0] for repeats in rivals.values()]
+    return [repeats[0] for repeats in grouped(won, contest).values()]
 
 
 def winner(rows: Sequence[AnyRow]) -> AnyRow:

@@ -121,6 +121,13 @@ def test_hardware_that_is_dearer_flat_out_never_breaks_even():
     assert priced.break_even_million_tokens_per_month is None
 
 
+@pytest.mark.parametrize(("utilization", "volume"), [("30%", 2920), ("20%", None)])
+def test_a_volume_that_it_does_not_serve_is_no_break_even(utilization, volume):
+    """$8 an hour buys 4 million tokens of the API, and the hardware serves 14.4 flat out."""
+    settings = from_flags(["h100=1"], api_price="1/5", utilization=utilization)
+    assert cost.priced(row(), settings).break_even_million_tokens_per_month == approx(volume)
+
+
 @pytest.mark.parametrize("theirs", [["h200=9"], ["h200=50/machine-hour"], []])
 def test_at_its_tie_price_a_gpu_costs_what_the_winner_does(tmp_path, report, theirs):
     store_run(tmp_path, trial("h100-sxm", 2))

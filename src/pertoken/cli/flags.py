@@ -67,6 +67,16 @@ Slo = Annotated[
     list[str] | None,
     typer.Option(metavar="LIMIT", help="Like p99_ttft=2s or tokens_per_s_per_user=25."),
 ]
+Utilization = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The share of paid hours spent serving.")
+]
+Bill = Annotated[
+    str | None,
+    typer.Option(metavar="host|used", help="Pay for all of a host's GPUs, or those used."),
+]
+InputPriceRatio = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="An input token's price over an output token's.")
+]
 Traffic = Annotated[
     str | None,
     typer.Option(

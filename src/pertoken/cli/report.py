@@ -19,20 +19,12 @@ def command(
     price: flags.Price = None,
     prices: flags.Prices = None,
     slo: flags.Slo = None,
-    utilization: Annotated[
-        str | None, typer.Option(metavar="SHARE", help="The share of paid hours spent serving.")
-    ] = None,
-    bill: Annotated[
-        str | None,
-        typer.Option(metavar="host|used", help="Pay for all of a host's GPUs, or those used."),
-    ] = None,
+    utilization: flags.Utilization = None,
+    bill: flags.Bill = None,
     traffic: flags.Traffic = None,
     headroom: flags.Headroom = None,
     api_price: flags.ApiPrice = None,
-    input_price_ratio: Annotated[
-        str | None,
-        typer.Option(metavar="SHARE", help="An input token's price over an output token's."),
-    ] = None,
+    input_price_ratio: flags.InputPriceRatio = None,
     output: Annotated[
         list[Path] | None,
         typer.Option(

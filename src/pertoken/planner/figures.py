@@ -38,6 +38,8 @@ def totals(count: int, duration: float, demand: Demand) -> dict[str, Any]:
     return {
         "completed": count,
         "duration": duration,
+        "mean_input_tokens": demand.input_tokens,
+        "mean_output_tokens": demand.output_tokens,
         "total_input_tokens": round(count * demand.input_tokens),
         "total_output_tokens": round(count * demand.output_tokens),
     }

@@ -39,10 +39,16 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
     yield heading(ranking.title, ranking.workload, rows), answer, *map(Paragraph, ranking.caveats)
     main = tables.known(tables.costs(rows) + tables.throughputs(rows))
     main += tables.figures(rows, "failed")
-    # The verdict stands beside the figures that decided it.
-    parts = [part for part in (tables.known(tables.fleet(rows)), main) if part] or [main]
-    parts[0] += tables.qualities(rows)
-    parts[0] += tables.known(tables.standings(rows)) if len(rows) > 1 or not rows[0].valid else []
+    main += tables.qualities(rows)
+    fleet = tables.known(tables.fleet(rows))
+    if len(rows) > 1 or not rows[0].valid:
+        # A row's standing goes beside its fleet. Only those that may win have one.
+        [standings] = tables.standings(rows)
+        for part, sized in ((fleet, True), (main, False)):
+            pairs = zip(standings.cells, rows, strict=True)
+            cells = [cell * (bool(row.copies_needed) == sized) for cell, row in pairs]
+            part += tables.known([standings._replace(cells=cells)])
+    parts = [fleet, main] if fleet else [main]
     styles = [_STYLES.get(text.standing(row), "") for row in rows]
     yield [Grid(tables.identity(ranking, first_number), [*parts, tables.latencies(rows)], styles)]
     yield [Paragraph(note, "dim") for note in notes.of_table(rows)]

@@ -179,6 +179,16 @@ def billed_input_throughput(row: Row) -> float | None:
     return max(row.total_token_throughput - row.output_throughput, 0)
 
 
+def token_rates(row: Row) -> tuple[float | None, float | None]:
+    """The input and the total tokens a second of its requests, as an API would bill them.
+
+    A steady window's throughput includes parts of requests, so it is not quite in proportion.
+    """
+    if row.basis == "steady" and row.mean_lengths and (rate := row.request_throughput):
+        return rate * row.mean_lengths[0], rate * sum(row.mean_lengths)
+    return billed_input_throughput(row), row.total_token_throughput
+
+
 def tie_price(row: Row, bill: Bill, usd_per_million: float) -> float | None:
     """The price per GPU-hour that gives this cost."""
     if not row.ranked_throughput:
@@ -232,7 +242,7 @@ def _with_electricity(charge: Charge, measured_watts: float | None, busy_share: 
 
 def _against_api(row: Row, settings: ReportSettings, bill: Bill) -> Row:
     api = settings.api_price(row.model, row.family)
-    inputs, total = billed_input_throughput(row), row.total_token_throughput
+    inputs, total = token_rates(row)
     if not api or inputs is None or not total:
         return row
     theirs = (api.input * inputs + api.output * (total - inputs)) / total

@@ -46,14 +46,16 @@ class Copy(Struct, frozen=True, kw_only=True):
         """None if the run's rate is unknown."""
         if not (rate := row.request_throughput):
             return None
+        inputs, total = cost.token_rates(row)
+        outputs = row.output_throughput if inputs is None or total is None else total - inputs
         return cls(
             rate=rate,
             gpus=row.gpu_count,
             fixed_usd_per_hour=bill.fixed_usd_per_hour,
             busy_usd_per_hour=bill.busy_usd_per_hour,
             owned=any(charge.price and charge.price.power for charge in bill.charges),
-            output_tokens=row.output_throughput and row.output_throughput / rate,
-            total_tokens=row.total_token_throughput and row.total_token_throughput / rate,
+            output_tokens=outputs / rate if outputs else None,
+            total_tokens=total and total / rate,
             api_usd_per_million_total=row.api_usd_per_million_total,
         )
 

@@ -107,9 +107,10 @@ def rate_caveats(row: Row) -> Iterator[str]:
     planned = row.source == "predicted"
     remedy = "Give no load, to find" if planned else "With an SLO, `load: auto` finds"
     if not is_paced(row):
+        load = "one burst" if row.burst else "a closed loop"
         yield (
-            "Its rate comes from a closed loop, which has no bursts of arrivals, so real traffic "
-            f"may need more copies. {remedy} the highest rate that holds."
+            f"Its rate comes from {load}, not from random arrivals, so real traffic may need more "
+            f"copies. {remedy} the highest rate that holds."
         )
     elif not row.search:
         yield (

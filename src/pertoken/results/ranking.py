@@ -10,7 +10,7 @@ from pertoken.results import cost, fleet_text, grouped, names, searches, slo
 from pertoken.results.fleet import Copy, Sizing, fleet_rank
 from pertoken.results.intervals import differ
 from pertoken.results.rivals import Rivals
-from pertoken.results.row import EXAMPLE_PRICE, Row, source_group
+from pertoken.results.row import EXAMPLE_PRICE, Row, contest, source_group
 from pertoken.results.trials import TrialResult
 from pertoken.spec.report_settings import ReportSettings
 from pertoken.units import time_text, usd_text
@@ -62,9 +62,7 @@ class Ranking(Struct, frozen=True):
 
 
 def rankings(trials: Sequence[TrialResult], limits: slo.Slo) -> list[Ranking]:
-    rivals = grouped(
-        trials, lambda t: (source_group(t.row), t.row.family or t.row.model, t.row.workload)
-    )
+    rivals = grouped(trials, lambda trial: contest(trial.row))
     keys = sorted(rivals, key=lambda key: _SOURCE_ORDER.index(key[0]))
     # Like the SLO, the traffic is shared by all runs, so that their bills can be compared.
     settings = ReportSettings()

@@ -236,6 +236,11 @@ def source_group(row: Row) -> str:
     return "measured" if row.source == "imported" else row.source
 
 
+def contest(row: Row) -> tuple[str, str, str | None]:
+    """Rows with the same value are ranked together. GGUF files are often named in lower case."""
+    return source_group(row), (row.family or row.model or "").casefold(), row.workload
+
+
 def is_paced(row: Row) -> bool:
     """Whether requests were sent on a schedule, and not as fast as the server answered them."""
     return bool(row.request_rate or row.planned_request_rate)

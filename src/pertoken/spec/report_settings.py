@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec import price, price_lookup
 from pertoken.spec.document import YamlNode
+from pertoken.spec.family import inferred_family
 from pertoken.spec.price import Price
 from pertoken.spec.price_api import ANY_MODEL, ApiPrice, read_api_prices
 from pertoken.spec.price_sheet import read_sheet
@@ -81,7 +82,8 @@ class ReportSettings(Spec, frozen=True, kw_only=True):
 
     def api_price(self, model: str | None, family: str | None = None) -> ApiPrice | None:
         """A model's own API price, or else that of its family, or else the one for all."""
-        kin = (key for key in self.api_prices if family in (key, key.rpartition("/")[2]))
+        wanted = family and family.casefold()
+        kin = (key for key in self.api_prices if inferred_family(key).casefold() == wanted)
         keys = (model or ANY_MODEL, *kin, ANY_MODEL)
         return next((self.api_prices[key] for key in keys if key in self.api_prices), None)
 

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pertoken import request_log
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec.document import YamlNode
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, limit_text
 from pertoken.spec.values import Spec
 
 HOURS = 24
-_KEYS = ("peak", "mean", "night", "hourly", "path", "columns")
+_KEYS = ("peak", "mean", "night", "hourly", "path", "columns", "model")
 _KEY_SETS = (["peak"], ["mean", "peak"], ["night", "peak"], ["hourly"], ["hourly", "peak"])
 _FORMS = 'requests a second, like "40", "peak=40,mean=18" or "peak=40,night=8", or a request log'
 _RATE = re.compile(
@@ -94,10 +95,11 @@ def read_traffic(node: YamlNode) -> Traffic:
     if not isinstance(node.value, dict | list):
         return parse_traffic(node.text, node.path.parent)
     keys = {"hourly": node} if isinstance(node.value, list) else node.mapping("traffic")
-    if set(keys) - {"columns"} == {"path"}:
+    if set(keys) - {"columns", "model"} == {"path"}:
         columns = keys["columns"].mapping("columns") if "columns" in keys else {}
         path = node.path.parent / Path(keys["path"].scalar("path")).expanduser()
-        return _of_log(path, {field: name.scalar(field) for field, name in columns.items()})
+        model = keys["model"].scalar("model") if "model" in keys else None
+        return _of_log(path, {field: name.scalar(field) for field, name in columns.items()}, model)
     hours = keys.pop("hourly").plain(as_typed=True) if "hourly" in keys else None
     if not isinstance(hours, list | None):
         raise InputError(f"hourly takes a list of {HOURS} rates")
@@ -111,7 +113,7 @@ def _of_rates(texts: dict[str, str], hourly: list[str] | None) -> Traffic:
     if sorted([*texts, *(() if hourly is None else ["hourly"])]) not in _KEY_SETS:
         raise InputError(
             "traffic takes a peak, alone or with one of mean, night and hourly; or only hourly; "
-            "or in a study a path, alone or with columns"
+            "or in a study a path, alone or with columns and model"
         )
     rates = {key: _rate(text) for key, text in texts.items()}
     if hourly is not None:
@@ -121,8 +123,17 @@ def _of_rates(texts: dict[str, str], hourly: list[str] | None) -> Traffic:
     return Traffic(peak=rates["peak"], mean=rates.get("mean", rates["peak"]))
 
 
-def _of_log(path: Path, columns: dict[str, str]) -> Traffic:
-    raise InputError(f"{path}: traffic cannot be read from a log yet")
+def _of_log(path: Path, columns: dict[str, str], model: str | None = None) -> Traffic:
+    """Only the figures are kept, so a later report does not need the log."""
+    log = request_log.summarize(path, columns, model)
+    return Traffic(
+        peak=log.peak,
+        mean=log.mean,
+        hourly=log.hourly,
+        origin=log.text,
+        input_tokens=log.mean_input_tokens,
+        output_tokens=log.mean_output_tokens,
+    )
 
 
 def _is_file(path: Path) -> bool:
