@@ -82,13 +82,13 @@ def test_a_rehearsal_of_the_packaged_study_answers_it(pertoken, tmp_path):
     (tmp_path / "study.yaml").write_text(json.dumps(study))
     done = pertoken("run", "--simulate", "--speed-up", "40", "-o", "runs")
     said = " ".join(done.stdout.split())
-    # 48 / 2.6 is 18.5, so 19 copies. One costs $2.06 an hour on an H200, and $3.82 on two H100s.
-    assert "19 H200 GPUs, $28,572 a month (simulated); the API would cost $29,455." in said
-    assert "The fleet saves $882 a month." in said
+    # 48 / 2.6 is 18.5, so 19 copies. Each has two GPUs, and 38 × $1.91 × 730 is $52,983.40.
+    assert "38 H100 SXM GPUs, $52,983 a month (simulated); the API would cost $29,455." in said
+    assert "The API saves $23,529 a month." in said
     rows = api.load_runs("runs")
-    bills = {row.gpus_needed: row.usd_per_month for row in rows}
-    assert bills == approx({19: 19 * 2.06 * 730, 38: 38 * 1.91 * 730})
-    assert api.winner(rows).served_usd_per_million_output == approx(28_572.2 / (63.072 * 300))
+    bills = {row.gpu: row.usd_per_month for row in rows}
+    assert bills == approx({"h100-sxm": 52_983.4, "h200": 57_144.4})
+    assert api.winner(rows).served_usd_per_million_output == approx(52_983.4 / (63.072 * 300))
 
 
 def test_a_cheaper_gpu_wins_at_low_traffic():

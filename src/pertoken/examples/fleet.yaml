@@ -5,15 +5,14 @@ name: fleet
 
 hosts:                        # each is one copy of a fleet
   h100: {ssh: user@h100.example.com, runtime: docker, gpu: h100, gpu_count: 2}
-  h200: {ssh: user@h200.example.com, runtime: docker, gpu: h200, gpu_count: 1}
+  h200: {ssh: user@h200.example.com, runtime: docker, gpu: h200, gpu_count: 2}
 
 prices:                       # USD per GPU-hour
   h100: {price: 1.91, source: CloudRift, date: 2026-01}
   h200: {price: 2.06, source: CloudRift, date: 2026-01}
 
 deployments:
-  - {model: Qwen/Qwen3-32B, hosts: [h100], tensor_parallel: 2, max_model_len: 4096}
-  - {model: Qwen/Qwen3-32B, hosts: [h200], max_model_len: 4096}
+  - {model: Qwen/Qwen3-32B, tensor_parallel: 2, max_model_len: 4096}
 
 workload: {input_tokens: 1000, output_tokens: 300}
 slo: {p99_ttft: 2s, p99_tpot: 50ms}
