@@ -103,8 +103,8 @@ def test_files_as_people_save_them(tmp_path, saved):
     [
         ('{"prompt": "cut', "not valid JSON"),
         ('{"text": "x"}', 'a row needs a "prompt" or "messages"'),
-        ('{"prompt": 5}', "Expected `str"),
-        ('{"prompt": "x", "output_tokens": 0}', "Expected `int` >= 1"),
+        ('{"prompt": 5}', 'a row needs a "prompt" or "messages"'),
+        ('{"prompt": "x", "output_tokens": -2}', '"-2" is not a number of tokens'),
         ('{"messages": [{"content": "x"}]}', 'a message needs a "role"'),
         ('{"prompt": ' + "[" * 100_000, "not valid JSON"),
     ],

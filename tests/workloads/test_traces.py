@@ -86,11 +86,11 @@ def test_rows_too_long_are_counted_once_among_shards(tmp_path):
     [
         (AZURE.replace("1396", "1.396"), 'trace:3: "1.396" is not a number of tokens'),
         (AZURE.replace("1396", "-5"), 'trace:3: "-5" is not a number of tokens'),
-        (AZURE.replace("2023-11-17", "11/12/2023"), "trace:3: .* is not a time"),
-        (AZURE.replace("11-17", "11-15"), "trace:3: earlier than the row above"),
+        (AZURE.replace("2023-11-17", "11/12/2023"), "trace:3: .* the day or the month"),
+        (AZURE.replace("1396", "99999999"), "trace:3: a request is limited to"),
         (AZURE.splitlines()[0], "found no row"),
         ("a,b\n1,2\n", "not a trace"),
-        ('\n{"timestamp": 1, "input_length": 5}', "trace:2: .*`output_length`"),
+        ('\n{"timestamp": 1, "input_length": 5}', "no column of output tokens"),
     ],
     ids=range(7),
 )

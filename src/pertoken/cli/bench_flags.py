@@ -33,6 +33,10 @@ _ONLY_IN_VLLM = re.compile(
 )
 
 
+class Unstated(int):
+    """A flag's default, as opposed to the same number when the user gives it."""
+
+
 def _reader(read: Callable[[str], Any], fits: Callable[[Any], object], what: str) -> Any:
     def convert(text: str) -> Any:
         try:
@@ -171,6 +175,7 @@ GROUPS: dict[str, list[Flag]] = {
     "workload": [
         _flag("--dataset-name KIND", "what to send", _DATASETS, "random"),
         _flag("--dataset-path FILE", "its file"),
+        _flag("--dataset-columns FIELD=NAME...", "a log's columns, like time=created", _PAIR),
         _flag("--seed N", "decides lengths, rows and arrivals", _NATURAL, 0),
         _flag("--reuse-prompts", "send identical prompts in every run, which a cache may know"),
         _flag("--prompt-format FORM", "ids are timed_trace's default", ("text", "token_ids")),
@@ -187,12 +192,18 @@ GROUPS: dict[str, list[Flag]] = {
         _flag("--random-output-len N", "tokens out", _LENGTH, 128),
         _flag("--random-range-ratio R", "draw each length L from L × (1 ± R)", _RATIOS, "0"),
         _flag("--random-prefix-len N", "shared tokens, on top of the input", _EXTRA_LENGTH, 0),
+        _flag("--random-text FILE", "cut the prompts from this text"),
         _flag("--prefix-repetition-prefix-len N", "shared tokens", _EXTRA_LENGTH, 256),
         _flag("--prefix-repetition-suffix-len N", "own tokens", _LENGTH, 256),
         _flag("--prefix-repetition-num-prefixes N", "prefixes", _whole(1, 10**6), 10),
         _flag("--prefix-repetition-output-len N", "tokens out", _LENGTH, 128),
         _flag("--sharegpt-output-len N", "tokens out [as many as the recorded reply]", _LENGTH),
-        _flag("--custom-output-len N", "tokens out; -1 for each row's own", _LENGTH_OR_OWN, 256),
+        _flag(
+            "--custom-output-len N",
+            "tokens out; -1 for each row's own",
+            _LENGTH_OR_OWN,
+            Unstated(256),
+        ),
         _flag("--skip-chat-template", "send custom prompts to /v1/completions without it"),
         _flag("--disable-shuffle", "keep the file's order"),
         _flag("--no-oversample", "stop when the file's rows run out"),

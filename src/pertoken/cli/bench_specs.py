@@ -7,7 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from pertoken.cli.bench_flags import SAMPLING
+from pertoken import workloads
+from pertoken.cli.bench_flags import SAMPLING, Unstated
 from pertoken.errors import InputError
 from pertoken.load.job import Target
 from pertoken.measure.bench import BenchOptions, gpus_of
@@ -16,6 +17,7 @@ from pertoken.spec.load import Load, Ramp
 from pertoken.spec.trial import Gpus
 from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
 from pertoken.workloads import traces
+from pertoken.workloads.datasets import CustomKind
 
 _VLLM_PROMPTS = 1000
 _VLLM_BLOCK_TOKENS = 16
@@ -67,9 +69,26 @@ def target(flags: Namespace) -> Target:
 
 def workload(flags: Namespace) -> Workload:
     _check_dataset(flags)
-    name, path, common = flags.dataset_name, flags.dataset_path, _common(flags)
+    given = _workload(flags, chat=False)
+    # A file that is missing is reported later, with the workload's other faults.
+    if not (flags.dataset_path and Path(flags.dataset_path).is_file()):
+        return given
+    if isinstance(given, Custom) and CustomKind(given).has_whole_requests:
+        # vLLM's client reads only prompts, so its defaults give way to what the rows say.
+        flags = Namespace(**vars(flags) | {"ignore_eos": flags.ignore_eos or False})
+        if isinstance(flags.custom_output_len, Unstated):
+            flags.custom_output_len = -1
+    chat = workloads.kind(given).settled().endpoint == "chat"
+    return workloads.kind(_workload(flags, chat)).settled()
+
+
+def _workload(flags: Namespace, chat: bool) -> Workload:
+    name, path, common = flags.dataset_name, flags.dataset_path, _common(flags, chat)
     if name in _SYNTHETIC:
-        return Random(**(_random(flags) if name == "random" else _repetition(flags)), **common)
+        lengths = _random(flags) if name == "random" else _repetition(flags)
+        return Random(text=flags.random_text, **lengths, **common)
+    if name in ("custom", *_TRACES):
+        common["columns"] = dict(flags.dataset_columns)
     if name in ("sharegpt", "custom"):
         common |= {"shuffle": not flags.disable_shuffle, "oversample": _oversamples(flags)}
     if name == "sharegpt":
@@ -147,6 +166,10 @@ def _check_dataset(flags: Namespace) -> None:
         raise InputError(f"{name} prompts need no --dataset-path; name its kind in --dataset-name")
     if name not in (*_SYNTHETIC, "sessions") and not flags.dataset_path:
         raise InputError(f"--dataset-name {name} needs a --dataset-path")
+    if name not in _SYNTHETIC and flags.random_text:
+        raise InputError("--random-text needs --dataset-name random")
+    if name not in ("custom", *_TRACES) and flags.dataset_columns:
+        raise InputError("--dataset-columns needs --dataset-name trace or custom")
     if name not in _TRACES and flags.self_timed is not None:
         raise InputError(f"--self-timed needs a trace: --dataset-name {', '.join(_TRACES)}")
     if name != "sessions" and (stray := [key for key in _SESSION_FLAGS if getattr(flags, key)]):
@@ -155,12 +178,16 @@ def _check_dataset(flags: Namespace) -> None:
         raise InputError("--working-set decides the number of users; leave out --users")
 
 
-def _common(flags: Namespace) -> dict[str, Any]:
+def _common(flags: Namespace, chat_rows: bool) -> dict[str, Any]:
     name, path = flags.dataset_name, (flags.endpoint or "").partition("?")[0].rstrip("/")
     chat = path.endswith("chat/completions")
     if flags.backend == "openai-chat" and path.endswith("/completions") and not chat:
         raise InputError("--backend openai-chat needs --endpoint /v1/chat/completions, or none")
-    chat = chat or flags.backend == "openai-chat"
+    if chat_rows and path.endswith("/completions") and not chat:
+        raise InputError(
+            "the rows are chat requests; give --endpoint /v1/chat/completions, or none"
+        )
+    chat = chat or chat_rows or flags.backend == "openai-chat"
     full_length = name not in ("prefix_repetition", "sharegpt", "custom", "burstgpt")
     ignore_eos = full_length if flags.ignore_eos is None else flags.ignore_eos
     ids = name == "timed_trace" and not chat
@@ -210,6 +237,8 @@ def _trace(flags: Namespace) -> dict[str, Any]:
     given = _given(
         block_tokens=flags.timed_trace_chunk_hash_size, time_unit=flags.timed_trace_sec_multiplier
     )
+    if given.get("time_unit") == 0.001:
+        given["format"] = "mooncake"  # Without this, the default unit counts as not stated.
     # vLLM's defaults would cut Mooncake's prompts to a 32nd, and take its milliseconds as seconds.
     if name == "timed_trace" and (
         "block_tokens" in given or traces.blocks_fit(flags.dataset_path, _VLLM_BLOCK_TOKENS)

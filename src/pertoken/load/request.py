@@ -14,11 +14,11 @@ from pertoken.load.connection import RoundTrip
 from pertoken.load.job import Job, Target
 from pertoken.records.request import Request
 from pertoken.redact import scrub
+from pertoken.request_log.bodies import LENGTH_KEYS
 from pertoken.workloads.prompt import Prompt
 from pertoken.workloads.tokenizer import Tokenizer
 
 _ENDPOINTS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
-_LENGTH_KEYS = ("max_tokens", "max_completion_tokens")
 _LONGEST_TEXT = 500
 
 
@@ -44,16 +44,20 @@ def endpoint(job: Job) -> str:
 
 def request_body(job: Job, prompt: Prompt) -> dict[str, Any]:
     workload = job.workload
-    chat = workload.endpoint == "chat"
+    chat, own = workload.endpoint == "chat", prompt.settings or {}
+    forced = workload.ignore_eos and prompt.forced
+    # A recorded request keeps its own spelling of the limit, since some servers know only one.
+    limits = [key for key in LENGTH_KEYS if key in own] or [LENGTH_KEYS[chat]]
     return {
         "model": job.target.model,
-        _LENGTH_KEYS[chat]: prompt.output_tokens,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **({"ignore_eos": True} if workload.ignore_eos else {}),
+        **({"ignore_eos": True} if forced else {}),
         # As in vLLM's own client: a model's default penalty would slow every decode step. A server
         # that refuses ignore_eos refuses this key too.
-        **({"repetition_penalty": 1.0} if workload.ignore_eos and not chat else {}),
+        **({"repetition_penalty": 1.0} if forced and not chat else {}),
+        **own,
+        **dict.fromkeys(limits, prompt.output_tokens),
         "messages" if chat else "prompt": prompt.content,
         **workload.extra_body,
     }
@@ -61,7 +65,7 @@ def request_body(job: Job, prompt: Prompt) -> dict[str, Any]:
 
 def prepare(job: Job, prompt: Prompt, due: float = 0.0) -> PreparedRequest:
     fields = request_body(job, prompt)
-    lengths = [fields[key] for key in _LENGTH_KEYS if isinstance(fields.get(key), int)]
+    lengths = [fields[key] for key in LENGTH_KEYS if isinstance(fields.get(key), int)]
     return PreparedRequest(
         prompt=prompt,
         body=msgspec.json.encode(fields),
@@ -73,7 +77,7 @@ def prepare(job: Job, prompt: Prompt, due: float = 0.0) -> PreparedRequest:
 
 
 def _for_one_token(fields: dict[str, Any]) -> bytes:
-    limits = {key: 1 for key in (*_LENGTH_KEYS, "min_tokens") if key in fields}
+    limits = {key: 1 for key in (*LENGTH_KEYS, "min_tokens") if key in fields}
     return msgspec.json.encode(fields | limits)
 
 

@@ -112,7 +112,10 @@ def scheduled_requests(
 
 def _trace_time(prompt: Prompt) -> float:
     if prompt.time is None:
-        raise InputError("arrivals: trace needs a workload of kind trace; otherwise give a rate")
+        raise InputError(
+            "arrivals: trace needs a workload of kind trace, with a column of times and without "
+            "shuffle; otherwise give a rate"
+        )
     return prompt.time
 
 

@@ -62,6 +62,12 @@ class Body(Struct, omit_defaults=True):
         return (json.dumps(tools, ensure_ascii=False) if tools else "") + plain(self.messages)
 
     @property
+    def is_only_text(self) -> bool:
+        """Whether its text shows all its tokens, but for a chat template's few."""
+        simple = all(one.keys() == {"role", "content"} for one in self.messages)
+        return simple and not (self.has_media or self.settings.keys() & {"tools", "functions"})
+
+    @property
     def has_media(self) -> bool:
         contents = (one["content"] for one in self.messages if isinstance(one.get("content"), list))
         return any(part["type"] != "text" for content in contents for part in content)
@@ -92,8 +98,7 @@ def of_row(row: Mapping[str, Any], column: str) -> tuple[Body, list[str]]:
     answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
     if answered and not row.get("continue_final_message"):
         body.answer = plain([body.messages.pop()])
-    only_text = not body.has_media and all(len(one) == 2 for one in body.messages)
-    if not only_text or any(chat or key in _CHAT_SETTINGS for key in body.settings):
+    if not body.is_only_text or any(chat or key in _CHAT_SETTINGS for key in body.settings):
         body.endpoint = "chat"
     return body, [*keys, "system", answer, *(["input"] if name == "instruction" else [])]
 
@@ -121,6 +126,11 @@ def message(given: Any) -> Message:
 
 def plain(messages: list[Message]) -> str:
     return "\n\n".join(map(_text, messages))
+
+
+def estimated_tokens(text: str) -> int:
+    """The usual four characters to a token."""
+    return (len(text) + 3) // 4
 
 
 def _text(message: Message) -> str:

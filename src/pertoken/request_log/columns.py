@@ -65,23 +65,23 @@ class Columns:
         self._wanted = [column_name(name) for name in self.given.values()]
         # The rows of a log have few different sets of keys.
         self.match = lru_cache(maxsize=256)(self._match)
-        self._is_parent = lru_cache(maxsize=1024)(self._holds_fields)
+        self._parents = lru_cache(maxsize=256)(self._may_hold_fields)
 
-    def flat(self, row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """The row, and the fields of its nested objects under names like "usage.prompt_tokens"."""
-        cells = {}
-        for key, value in row.items():
-            name = prefix + key
-            cells[name] = value
-            if self._is_parent(name) and isinstance(value := decoded(value), dict):
-                cells[name] = value
-                cells |= self.flat(value, f"{name}.")
-        return cells
+    def flattened(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Add the fields of the row's nested objects, under names like "usage.prompt_tokens"."""
+        for name in self._parents(tuple(row)):
+            if isinstance(inner := decoded(row[name]), dict):
+                row[name] = inner
+                row |= self.flattened({f"{name}.{key}": cell for key, cell in inner.items()})
+        return row
 
-    def _holds_fields(self, name: str) -> bool:
-        spelled = column_name(name)
-        wanted = any(one.startswith(spelled) for one in self._wanted)
-        return name.count(".") < _DEEPEST and bool(wanted or _NESTED.fullmatch(spelled))
+    def _may_hold_fields(self, names: tuple[str, ...]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name.count(".") < _DEEPEST and (spelled := column_name(name))
+            if _NESTED.fullmatch(spelled) or any(one.startswith(spelled) for one in self._wanted)
+        ]
 
     def _match(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         """For each field that a row with these names has, its columns, the best first."""

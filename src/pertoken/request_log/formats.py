@@ -21,19 +21,15 @@ def rows(path: Path, known: Callable[[list[str]], int]) -> Iterator[Row]:
     # A JSON array may be one line of any length.
     with files.opened(path, files.STREAM_LIMIT) as file:
         is_json = _JSON_START.match(files.plain(file.read(_SAMPLE)))
-    return _json_rows(path) if is_json else _csv_rows(path, known)
+    return json_rows(path) if is_json else _csv_rows(path, known)
 
 
-def json_values(path: Path) -> Iterator[tuple[int, Any]]:
+def json_rows(path: Path) -> Iterator[Row]:
     with files.opened(path, files.STREAM_LIMIT) as file:
-        yield from files.JsonScanner(path, file=file).rows()
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    for line, value in json_values(path):
-        if not isinstance(value, dict | None):
-            raise InputError(f"{path}:{line}: a row must be a JSON object")
-        yield line, value or {}
+        for line, value in files.JsonScanner(path, file=file).rows():
+            if not isinstance(value, dict | None):
+                raise InputError(f"{path}:{line}: a row must be a JSON object")
+            yield line, value or {}
 
 
 def _csv_rows(path: Path, known: Callable[[list[str]], int]) -> Iterator[Row]:

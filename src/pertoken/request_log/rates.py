@@ -29,11 +29,12 @@ class Arrivals:
     def __init__(self) -> None:
         self.minutes: Counter[int] = Counter()
         self.first, self.last = math.inf, -math.inf
-        self.in_order = True
+        # The most by which a request was earlier than one before it.
+        self.disorder = 0.0
 
     def add(self, time: float) -> None:
         self.minutes[int(time // 60)] += 1
-        self.in_order &= time >= self.last
+        self.disorder = max(self.disorder, self.last - time)
         self.first, self.last = min(self.first, time), max(self.last, time)
 
     @property

@@ -11,11 +11,14 @@ from msgspec import Struct
 
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
+from pertoken.request_log.bodies import estimated_tokens
 from pertoken.request_log.prefixes import SeenPrefixes, known_blocks
 from pertoken.request_log.rates import Arrivals, Rates
 from pertoken.request_log.reader import Entry, Log, Options
 from pertoken.units import duration_text, number_text
 
+# A published trace that several threads wrote is this many seconds out of order.
+DISORDER = 1.0
 _DAY = 86_400
 _LONGEST_SPAN = 3 * 365 * _DAY
 # Shared prefixes are looked for in this many rows, since each row's hashes stay in memory.
@@ -59,7 +62,7 @@ def summarize(
         mean_output_tokens=found.mean("output"),
         rows=found.rows,
         skipped=found.log.skipped.total(),
-        text=found.text(),
+        text=found.text(Path(path).name),
     )
 
 
@@ -69,7 +72,11 @@ def survey(path: str, options: Options, published_rows: int | None) -> "Survey":
     found = Survey(log := Log(path, options))
     for entry in log:
         found.add(entry)
-        if log.is_published and found.rows == published_rows and found.arrivals.in_order:
+        if (
+            found.rows == published_rows
+            and log.is_published
+            and found.arrivals.disorder <= DISORDER
+        ):
             found.whole = False
             break
     found.check()
@@ -100,23 +107,16 @@ class Survey:
         self.shortest, self.longest = min(self.shortest, total), max(self.longest, total)
         if inputs and (shared := self._shared(entry, inputs)) is not None:
             self._tokens.update(shared=min(inputs, shared), compared=inputs)
-        if body := entry.body:
-            # No token is shorter than a byte, so such a text was cut or redacted.
-            most = len(body.text.encode(errors="replace")) + _TEMPLATE_TOKENS
-            cut = (entry.input_tokens or 0) > most and not body.has_media
-            self.rows_with.update(
-                text=1,
-                cut_text=int(cut),
-                estimate=int(not entry.input_tokens),
-                limit_only=int(bool(body.max_tokens and not outputs)),
-                no_length=int(not (body.max_tokens or outputs)),
-                chat=int(body.endpoint == "chat"),
-            )
+        for trait in _traits(entry, outputs):
+            self.rows_with[trait] += 1
 
     def check(self) -> None:
         log = self.log
-        if not self.rows and not (log.names and log.fields):
-            raise InputError(f"{log.path}: found no row of requests{self.naming('prompt')}")
+        if log.names and not log.fields.keys() & {"time", "input_tokens", "prompt", "body"}:
+            raise InputError(
+                f"{log.path}: not a trace, a log or a file of prompts: found no time, prompt or "
+                f"count of tokens{self.naming('input_tokens')}"
+            )
         if not self.rows:
             model = f" for the model {log.options.model}" if log.options.model else ""
             raise InputError(f"{log.path}: found no row{model} to use. {self._skipped()}".strip())
@@ -135,17 +135,21 @@ class Survey:
         return self._tokens[kind] / self.rows_with[kind] if self.rows_with[kind] else None
 
     @property
+    def needs_sorting(self) -> bool:
+        return self.whole and self.arrivals.disorder > 0
+
+    @property
     def rates(self) -> Rates | None:
         return self.arrivals.rates(self.log.clock.zone) if self.arrivals.seconds else None
 
-    def text(self) -> str:
-        log, seconds = self.log, self.arrivals.seconds
+    def text(self, name: str) -> str:
+        seconds = self.arrivals.seconds
         requests = f"{self.rows:,} request{'s' * (self.rows != 1)}"
         means = [(self.mean(kind), kind) for kind in ("input", "output")]
         tokens = " and ".join(f"{mean:,.0f} {kind}" for mean, kind in means if mean)
         about = "about " * bool(self.rows_with["estimate"])
         opening = [
-            f"{Path(log.path).name} {'has' if self.whole else 'begins with'} {requests}",
+            f"{name} {'has' if self.whole else 'begins with'} {requests}",
             f" over {_span(seconds)}" * bool(seconds),
             f", with a mean of {about}{tokens} tokens" * bool(tokens),
         ]
@@ -175,7 +179,7 @@ class Survey:
         if len(self.log.models) > 1:
             names = _listed([name for name, _ in self.log.models.most_common()], 3)
             yield f"The rows of all its models are used: {names}."
-        if not self.arrivals.in_order:
+        if self.needs_sorting:
             yield "The rows were out of order, and are sorted by time."
         yield self._skipped()
         if ignored := self.log.ignored:
@@ -201,17 +205,34 @@ class Survey:
         return (entry.cached_tokens or 0) if "cached_tokens" in self.log.fields else None
 
 
+def _traits(entry: Entry, outputs: int | None) -> list[str]:
+    if not (body := entry.body):
+        traits = {
+            "lengths_only": True,
+            "without_input": entry.input_tokens is None,
+            "without_output": outputs is None,
+        }
+    else:
+        # No token is shorter than a byte, so a text with more tokens was cut or redacted.
+        most = len(body.text.encode(errors="replace")) + _TEMPLATE_TOKENS
+        traits = {
+            "text": True,
+            "chat": body.endpoint == "chat",
+            "request": bool(body.endpoint or body.settings or body.answer or entry.input_tokens),
+            "estimate": not entry.input_tokens,
+            "cut_text": (entry.input_tokens or 0) > most and not body.has_media,
+            "own_end": body.constrained or bool(body.max_tokens and not outputs),
+            "no_length": not (body.max_tokens or outputs),
+        }
+    return [trait for trait, holds in traits.items() if holds]
+
+
 def lengths(entry: Entry) -> tuple[int | None, int | None]:
     """A request's recorded input and output tokens, or else estimates from its text."""
     if not (body := entry.body):
         return entry.input_tokens, entry.output_tokens
     answer = estimated_tokens(body.answer) if body.answer else None
     return entry.input_tokens or estimated_tokens(body.text), entry.output_tokens or answer
-
-
-def estimated_tokens(text: str) -> int:
-    """The usual four characters to a token."""
-    return (len(text) + 3) // 4
 
 
 def _span(seconds: float) -> str:

@@ -1,8 +1,9 @@
 """A workload: which prompts are sent, and how long their replies are."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from pertoken.errors import InputError
 from pertoken.spec.limits import MOST_TOKENS, MOST_WORKING_SET
@@ -12,6 +13,8 @@ Length = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 ExtraLength = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 Ratio = Annotated[float, Meta(ge=0, lt=1)]
 Endpoint = Literal["completions", "chat"]
+# For a field such as "input_tokens", the file's column that holds it.
+Columns = dict[str, str]
 
 
 class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
@@ -23,6 +26,14 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
     # Send the same prompts in every run, so that they can hit the server's prefix cache.
     reuse_prompts: bool = False
     extra_body: dict[str, Any] = {}
+    _file_key: ClassVar[str] = "path"
+
+    @property
+    def file(self) -> str | None:
+        return getattr(self, self._file_key, None)
+
+    def with_file(self, path: str) -> Self:
+        return replace(self, **{self._file_key: path})
 
     def __post_init__(self) -> None:
         if self.prompt_format == "text":
@@ -43,6 +54,9 @@ class Random(_Workload, frozen=True, kw_only=True, tag="random"):
     # One of `prefixes` shared prefixes comes before the input, on top of its length.
     prefix_tokens: ExtraLength = 0
     prefixes: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+    # A text file from which the prompts are cut, in place of made-up words.
+    text: FilePath | None = None
+    _file_key: ClassVar[str] = "text"
 
 
 class ShareGpt(_Workload, frozen=True, kw_only=True, tag="sharegpt"):
@@ -56,24 +70,29 @@ class ShareGpt(_Workload, frozen=True, kw_only=True, tag="sharegpt"):
 
 class Custom(_Workload, frozen=True, kw_only=True, tag="custom"):
     path: FilePath
-    # The default is a row's own `output_tokens`, or else 256.
+    # The default is a row's own length, or else 256.
     output_tokens: Length | None = None
     shuffle: bool = True
     oversample: bool = True
     # Wrap prompts for the completions endpoint in the model's chat template, if it has one.
     chat_template: bool = True
+    columns: Columns = {}
 
 
 class Trace(_Workload, frozen=True, kw_only=True, tag="trace"):
     path: FilePath
-    format: Literal["auto", "mooncake", "azure", "burstgpt"] = "auto"
-    # For Mooncake's format: the tokens per hash id, and the seconds per unit of its timestamps.
+    # The columns show the format. With "log", all of a published trace is read before it is sent.
+    format: Literal["auto", "mooncake", "azure", "burstgpt", "log"] = "auto"
+    # The tokens per hash id, and the seconds per unit of time. The defaults are Mooncake's.
     block_tokens: Length = 512
     time_unit: Positive = 0.001
-    # For BurstGPT's format: keep only this model's rows.
+    # Keep only this model's rows.
     model: str | None = None
     # Draw rows at random and without end, and ignore their times.
     shuffle: bool = False
+    # The rows' own requests, or made-up words of their lengths. "auto" sends what the rows have.
+    send: Literal["auto", "requests", "lengths"] = "auto"
+    columns: Columns = {}
 
 
 class Sessions(_Workload, frozen=True, kw_only=True, tag="sessions"):

@@ -5,9 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any, Generic, TypeVar, cast
-
-from msgspec.structs import replace
+from typing import Generic, TypeVar, cast
 
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file, regular_file
@@ -52,6 +50,15 @@ class WorkloadKind(ABC, Generic[W]):
     def made_up(self) -> bool:
         """Whether its prompts are random words, on which drafts and experts behave unusually."""
         return False
+
+    def settled(self) -> W:
+        """The workload with the settings that its file decides, such as the chat endpoint."""
+        return self.workload
+
+    @property
+    def note(self) -> str | None:
+        """What was found in the workload's file, and how it is sent."""
+        return None
 
     def check_endless(self) -> None:
         if not self.endless:
@@ -118,7 +125,7 @@ class WorkloadKind(ABC, Generic[W]):
 
     def with_path(self, path: str) -> W:
         """The workload with its file in another place."""
-        return cast(W, replace(cast(Any, self.workload), path=path))
+        return cast(W, self.workload.with_file(path))
 
     def check(self, max_model_len: int | None = None, *, skip_long: bool = False) -> None:
         """Raise InputError if the workload's file is unusable or its requests are too long.
@@ -141,7 +148,7 @@ class WorkloadKind(ABC, Generic[W]):
 
     @property
     def path(self) -> str | None:
-        return getattr(self.workload, "path", None)
+        return self.workload.file
 
     @property
     def file_hash(self) -> str | None:

@@ -1,65 +1,49 @@
-"""Real text from a file: the first exchange of ShareGPT conversations, or a user's own prompts."""
+"""Real text from a file: the first exchange of ShareGPT conversations, or a user's own requests."""
 
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any, TypeVar
 
-from msgspec import Struct, field
+from msgspec.structs import replace
 
+from pertoken import files
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
-from pertoken.spec.workload import Custom, Length, ShareGpt
+from pertoken.request_log import bodies
+from pertoken.request_log.bodies import Body, Message
+from pertoken.request_log.formats import json_rows
+from pertoken.request_log.reader import Entry, Log, Options
+from pertoken.request_log.summary import Survey
+from pertoken.spec.limits import MOST_TOKENS
+from pertoken.spec.workload import Custom, ShareGpt
+from pertoken.workloads import recorded
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind, mean_of
 from pertoken.workloads.context import Context
-from pertoken.workloads.prompt import SALT_TOKENS, Prompt, PromptBuilder
-from pertoken.workloads.rows import DiskRows, json_rows
-from pertoken.workloads.tokenizer import Message, Template, Tokenizer
+from pertoken.workloads.prompt import Prompt, PromptBuilder
+from pertoken.workloads.rows import DiskRows
+from pertoken.workloads.tokenizer import Tokenizer
 
 # vLLM's limits on a ShareGPT row, kept so that both tools send the same rows.
 _FEWEST_TOKENS, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
-_CUSTOM_OUTPUT_TOKENS = 256
-# Rows that begin with this many equal characters get the same salt, so they still share a prefix.
-_SALT_KEY_CHARACTERS = 32
-
-
-class _ShareGptMessage(Struct):
-    value: str
-    speaker: str = field(name="from", default="")
-
-
-class Conversation(Struct):
-    conversations: list[_ShareGptMessage]
-
-
-class _CustomRow(Struct):
-    prompt: str | None = None
-    messages: list[Message] | None = None
-    output_tokens: Length | None = None
-
-    def request(self, output_tokens: int | None) -> tuple[list[Message], int]:
-        messages = self.messages or [{"role": "user", "content": self.prompt}]
-        return messages, output_tokens or self.output_tokens or _CUSTOM_OUTPUT_TOKENS
-
 
 _Dataset = TypeVar("_Dataset", ShareGpt, Custom)
 
 
 class _DatasetKind(WorkloadKind[_Dataset]):
-    @staticmethod
+    @property
     @abstractmethod
-    def _rows(path: str) -> DiskRows[Any]: ...
+    def _rows(self) -> DiskRows[Any]: ...
 
     @property
     def endless(self) -> bool:
         return self.workload.oversample
 
     def size(self, kv_cache_tokens: int | None = None) -> int | None:
-        return None if self.workload.oversample else len(self._rows(self.workload.path))
+        return None if self.workload.oversample else len(self._rows)
 
     def _length_to_fit(self, skip_long: bool) -> None:
-        self._rows(self.workload.path)
+        len(self._rows)
 
     def _label_parts(self) -> list[str]:
         parts = [f"{self.workload.__struct_config__.tag} {self._file_name}"]
@@ -70,111 +54,85 @@ class _DatasetKind(WorkloadKind[_Dataset]):
 
 class ShareGptKind(_DatasetKind[ShareGpt]):
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
-        workload, rows, tokenizer = self.workload, self._rows(self.workload.path), builder.tokenizer
+        workload, rows, tokenizer = self.workload, self._rows, builder.tokenizer
         tokenizer.prefer_files()
         for _ in builder.epochs(workload.path, repeat=workload.oversample):
-            epoch = _Epoch(builder)
-            for text, reply in rows.rows(workload.seed if workload.shuffle else None):
-                tokens = tokenizer.estimate(text)
-                output = workload.output_tokens or tokenizer.estimate(reply)
+            epoch = recorded.Epoch(builder, templated=False)
+            for row in rows.rows(workload.seed if workload.shuffle else None):
+                tokens = tokenizer.estimate(row.text)
+                output = workload.output_tokens or tokenizer.estimate(row.answer or "")
                 enough_output = workload.output_tokens or output >= _FEWEST_TOKENS
                 if _is_too_long(tokens, output):
                     builder.skip()
                 elif tokens >= _FEWEST_TOKENS and enough_output:
-                    yield from epoch.prompt([{"role": "user", "content": text}], output)
+                    yield from epoch.prompt(row, output, templated=len(row.messages) > 1)
 
     def typical_lengths(self) -> tuple[int, int]:
         count, fixed = Tokenizer().estimate, self.workload.output_tokens
-        rows = itertools.islice(self._rows(self.workload.path).rows(), SAMPLED_ROWS)
-        pairs = [(count(text), fixed or count(reply)) for text, reply in rows]
+        rows = itertools.islice(self._rows.rows(), SAMPLED_ROWS)
+        pairs = [(count(row.text), fixed or count(row.answer or "")) for row in rows]
         return mean_of([pair for pair in pairs if not _is_too_long(*pair)] or pairs)
 
     def _longest_request(self) -> Context:
         return Context(_LONGEST_EXCHANGE, _LONGEST_EXCHANGE)
 
-    @staticmethod
-    @cached_per_file
-    def _rows(path: str) -> DiskRows[list[str]]:
-        """The first message and reply of each conversation."""
-        messages = (row.conversations for _, row in json_rows(path, Conversation))
-        pairs = ([each[0].value, each[1].value] for each in messages if len(each) >= 2)
-        if not (rows := DiskRows(pairs, list[str])):
-            raise InputError(f"{path}: found no conversation with a message and a reply")
-        return rows
+    @property
+    def _rows(self) -> DiskRows[Body]:
+        return _first_exchanges(self.workload.path)
 
 
 class CustomKind(_DatasetKind[Custom]):
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
-        workload, rows = self.workload, self._rows(self.workload.path)
-        builder.tokenizer.prefer_files()
-        wrapped = workload.chat_template and workload.endpoint == "completions"
-        template = builder.tokenizer.chat_template() if wrapped else None
+        workload, rows = self.workload, self._rows
         for _ in builder.epochs(workload.path, repeat=workload.oversample):
-            epoch = _Epoch(builder, template)
+            epoch = recorded.Epoch(builder, templated=workload.chat_template)
             for row in rows.rows(workload.seed if workload.shuffle else None):
-                yield from epoch.prompt(*row.request(workload.output_tokens))
+                yield from epoch.replay(row, workload.output_tokens)
+
+    def settled(self) -> Custom:
+        chat = self._survey.rows_with["chat"]
+        return replace(self.workload, endpoint="chat") if chat else self.workload
+
+    @property
+    def note(self) -> str:
+        how = recorded.how_sent(self._survey, self.workload.output_tokens)
+        return " ".join([self._survey.text("The file"), *how])
+
+    @property
+    def has_whole_requests(self) -> bool:
+        """Whether any row has more than a prompt and an `output_tokens`."""
+        return bool(self._survey.rows_with["request"])
+
+    @property
+    def _survey(self) -> Survey:
+        return _requests(self.workload.path, self._options)[0]
 
     def typical_lengths(self) -> tuple[int, int]:
-        rows = itertools.islice(self._rows(self.workload.path).rows(), SAMPLED_ROWS)
-        requests = (row.request(self.workload.output_tokens) for row in rows)
-        return mean_of([(Tokenizer().estimate(_plain(sent)), out) for sent, out in requests])
+        rows, fixed = itertools.islice(self._rows.rows(), SAMPLED_ROWS), self.workload.output_tokens
+        return mean_of([recorded.estimated_lengths(row, fixed) for row in rows])
 
     def _longest_request(self) -> Context:
-        return _longest_custom(self.workload.path, self.workload.output_tokens)
+        return _longest(self.workload.path, self._options, self.workload.output_tokens)
 
-    @staticmethod
-    @cached_per_file
-    def _rows(path: str) -> DiskRows[_CustomRow]:
-        if not (rows := DiskRows(_read_custom(path), _CustomRow)):
-            raise InputError(f'{path}: found no row; write lines like {{"prompt": "Hello"}}')
-        return rows
+    @property
+    def _rows(self) -> DiskRows[Entry]:
+        return _requests(self.workload.path, self._options)[1]
+
+    @property
+    def _options(self) -> Options:
+        return Options(tuple(self.workload.columns.items()), timed=False, most_tokens=MOST_TOKENS)
 
 
-class _Epoch:
-    """One pass over a file. A prefix that two of its rows have in common is reported as shared."""
-
-    def __init__(self, builder: PromptBuilder, template: Template | None = None) -> None:
-        self.builder, self.template = builder, template
-        self.prefixes: set[int] = set()
-
-    def prompt(self, messages: list[Message], output_tokens: int) -> Iterator[Prompt]:
-        """The row's prompt, unless it is too long or another shard's."""
-        builder = self.builder
-        reused = builder.run_key is None
-        messages = messages if reused else self.salted(messages)
-        text = self.template(messages) if self.template else _plain(messages)
-        counted = builder.tokenizer.count(text, special=True)
-        tokens = builder.tokenizer.estimate(text) if counted is None else counted
-        shared = 1.0 if reused else self.seen_fraction(text)
-        if builder.accepts(tokens + output_tokens):
-            yield Prompt(
-                content=messages if builder.workload.endpoint == "chat" else text,
-                input_tokens=counted,
-                output_tokens=output_tokens,
-                shared_tokens=round(tokens * shared),
-            )
-
-    def salted(self, messages: list[Message]) -> list[Message]:
-        opening = self.builder.segment(SALT_TOKENS, _plain(messages)[:_SALT_KEY_CHARACTERS])
-        salt = self.builder.synthetic.text(opening) + "\n"
-        content = messages[0].get("content") or ""
-        if isinstance(content, list):
-            content = [{"type": "text", "text": salt}, *content]
-        else:
-            content = salt + content
-        return [messages[0] | {"content": content}, *messages[1:]]
-
-    def seen_fraction(self, text: str) -> float:
-        """The share of the text that is a prefix of an earlier row. It may be 25% too high."""
-        seen, end = 0, _SALT_KEY_CHARACTERS
-        while True:
-            prefix, following = hash(text[:end]), end + end // 4
-            if prefix in self.prefixes:
-                seen = following
-            self.prefixes.add(prefix)
-            if end >= len(text):
-                return min(1.0, seen / max(1, len(text)))
-            end = following
+def conversations(path: str, most: int | None = None) -> Iterator[list[Message]]:
+    """The first messages of each conversation in a ShareGPT file."""
+    for line, row in json_rows(files.regular_file(path)):
+        with files.located(path, line):
+            if not isinstance(given := row.get("conversations", row.get("messages")), list):
+                raise InputError('a row needs a list of "conversations"; else use kind: custom')
+            messages = [bodies.message(one) for one in given[:most]]
+            if Body(messages).has_media:
+                raise InputError("a message has a part that is not text; use kind: custom")
+        yield messages
 
 
 def _is_too_long(prompt_tokens: int, output_tokens: int) -> bool:
@@ -182,32 +140,37 @@ def _is_too_long(prompt_tokens: int, output_tokens: int) -> bool:
 
 
 @cached_per_file
-def _longest_custom(path: str, output_tokens: int | None) -> Context:
-    def needed(row: _CustomRow) -> Context:
-        messages, output = row.request(output_tokens)
-        context = Context.of_text(_plain(messages), output)
-        # Images and tool calls take tokens that the text does not show.
-        plain = all(isinstance(one.get("content"), str) and len(one) == 2 for one in messages)
-        return context if plain else context._replace(most=None)
+def _first_exchanges(path: str) -> DiskRows[Body]:
+    def read() -> Iterator[Body]:
+        for messages in conversations(path, 3):
+            system = [one for one in messages[:1] if one["role"] == "system"]
+            if len(texts := [bodies.plain([one]) for one in messages[len(system) :]]) >= 2:
+                yield Body([*system, {"role": "user", "content": texts[0]}], answer=texts[1])
 
-    return reduce(Context.union, map(needed, CustomKind._rows(path).rows()))
-
-
-def _plain(messages: list[Message]) -> str:
-    return "\n\n".join(_text(message.get("content")) for message in messages)
+    if not (rows := DiskRows(read(), Body)):
+        raise InputError(f"{path}: found no conversation with a message and a reply")
+    return rows
 
 
-def _text(content: object) -> str:
-    if isinstance(content, list):
-        return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-    return str(content or "")
+@cached_per_file
+def _requests(path: str, options: Options) -> tuple[Survey, DiskRows[Entry]]:
+    found = Survey(Log(path, options))
+
+    def read() -> Iterator[Entry]:
+        for row in found.log:
+            if not row.body:
+                raise InputError(
+                    f'{path}:{row.line}: a row needs a "prompt" or "messages"; '
+                    "for a log that has only lengths, use kind: trace"
+                )
+            found.add(row)
+            yield row
+
+    rows = DiskRows(read(), Entry)
+    found.check()
+    return found, rows
 
 
-def _read_custom(path: str) -> Iterator[_CustomRow]:
-    for line, row in json_rows(path, _CustomRow):
-        if not row.prompt and not row.messages:
-            raise InputError(f'{path}:{line}: a row needs a "prompt" or "messages", not empty')
-        for message in row.messages or ():
-            if "role" not in message or not isinstance(message.get("content"), str | list | None):
-                raise InputError(f'{path}:{line}: a message needs a "role", and text as "content"')
-        yield row
+@cached_per_file
+def _longest(path: str, options: Options, output_tokens: int | None) -> Context:
+    return recorded.longest(_requests(path, options)[1].rows(), output_tokens)

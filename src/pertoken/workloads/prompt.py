@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from msgspec import Struct
 
 from pertoken.errors import InputError
+from pertoken.request_log.bodies import Message
 from pertoken.spec.workload import Workload
+from pertoken.workloads.cut_text import CutText
 from pertoken.workloads.synthetic_text import Segment, SyntheticText
-from pertoken.workloads.tokenizer import Message, Tokenizer
-
-# The length of the salt. Two runs get the same four tokens once in ten billion times.
-SALT_TOKENS = 4
+from pertoken.workloads.tokenizer import Tokenizer
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -24,6 +24,10 @@ class Prompt(Struct, frozen=True, kw_only=True):
     output_tokens: int
     # The length of the prefix that it deliberately shares with earlier prompts.
     shared_tokens: int = 0
+    # A recorded request's own keys, such as its tools and sampling settings.
+    settings: dict[str, Any] | None = None
+    # If false, `output_tokens` is only a limit, whatever the workload's `ignore_eos` says.
+    forced: bool = True
     # In a trace: seconds since the first row.
     time: float | None = None
     # In a conversation: the user, the turn (from 0), and the wait since the last reply's end.
@@ -62,11 +66,13 @@ class PromptBuilder:
 
     @cached_property
     def synthetic(self) -> SyntheticText:
-        return SyntheticText(self.tokenizer)
+        path = getattr(self.workload, "text", None)
+        return CutText(self.tokenizer, path) if path else SyntheticText(self.tokenizer)
 
     def segment(self, tokens: int, *key: object) -> Segment:
         """A segment whose tokens differ in every run, epoch and warm-up."""
-        return Segment((self.run_key, self.workload.seed, self.warmup, self.epoch, *key), tokens)
+        place = (self.workload.seed, self.warmup, self.epoch, *key)
+        return Segment((self.run_key, *place), tokens, place)
 
     def accepts(self, tokens: int) -> bool:
         """Count a row of this many input plus output tokens. Return whether this shard sends it."""
@@ -115,5 +121,5 @@ class PromptBuilder:
 
 def _truncated(segments: list[Segment], tokens: int) -> Iterator[Segment]:
     for segment in segments:
-        yield Segment(segment.key, min(segment.tokens, tokens))
+        yield Segment(segment.key, min(segment.tokens, tokens), segment.place)
         tokens = max(0, tokens - segment.tokens)

@@ -1,10 +1,11 @@
-"""Random prompts of given lengths, with or without shared prefixes."""
+"""Prompts of given lengths, made up or cut from a text, with or without shared prefixes."""
 
 import math
 import random
 from collections.abc import Iterator
 
 from pertoken.spec.workload import Random
+from pertoken.workloads import cut_text
 from pertoken.workloads.base import WorkloadKind
 from pertoken.workloads.prompt import Prompt, PromptBuilder
 
@@ -25,7 +26,7 @@ class RandomKind(WorkloadKind[Random]):
 
     @property
     def made_up(self) -> bool:
-        return True
+        return not self.workload.text
 
     def mean_lengths(self) -> tuple[int, int]:
         return self.reusable_tokens(), self.workload.output_tokens
@@ -37,6 +38,8 @@ class RandomKind(WorkloadKind[Random]):
         return self.workload.prefix_tokens + self.workload.input_tokens
 
     def _length_to_fit(self, skip_long: bool) -> int:
+        if path := self.workload.text:
+            cut_text.check(path, max(self.workload.prefix_tokens, self._ranges()[0][-1]))
         return sum(self.mean_lengths()) if skip_long else self.longest()
 
     def _label_parts(self) -> list[str]:
@@ -48,7 +51,7 @@ class RandomKind(WorkloadKind[Random]):
             parts.append(f"output ±{self._output_ratio * 100:g}%")
         if workload.prefix_tokens:
             parts.append(f"{workload.prefixes}×{workload.prefix_tokens:,} shared")
-        return parts
+        return [*parts, f"from {self._file_name}"] if workload.text else parts
 
     @property
     def _output_ratio(self) -> float:

@@ -1,4 +1,4 @@
-"""Reads the rows of a workload's file, and keeps them on disk so that they can be shuffled."""
+"""Keeps the rows of a workload's file on disk, so that they can be shuffled or sorted."""
 
 import json
 import os
@@ -7,25 +7,13 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
 
-from pertoken import files
-from pertoken.errors import InputError, StoreError
+from pertoken.errors import StoreError
 
 T = TypeVar("T")
-
-
-def json_rows(path: str, row_type: type[T]) -> Iterator[tuple[int, T]]:
-    """The objects of a JSON array or of JSON Lines, each with the line on which it begins."""
-    with files.opened(files.regular_file(path), files.STREAM_LIMIT) as file:
-        for line, value in files.JsonScanner(Path(path), file=file).rows():
-            try:
-                yield line, msgspec.convert(value, row_type, strict=False)
-            except (msgspec.ValidationError, UnicodeError) as error:
-                raise InputError(f"{path}:{line}: {str(error).replace('$.', '')}") from None
 
 
 class DiskRows(Generic[T]):
@@ -52,6 +40,9 @@ class DiskRows(Generic[T]):
         order = array("I", range(len(self)))
         if seed is not None:
             random.Random(seed).shuffle(order)
+        return self.at(order)
+
+    def at(self, order: Iterable[int]) -> Iterator[T]:
         for index in order:
             start, end = self._starts[index : index + 2]
             yield self._decode(os.pread(self._file.fileno(), end - start, start))

@@ -12,16 +12,16 @@ from msgspec.structs import replace
 
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
+from pertoken.request_log.bodies import Message, plain
 from pertoken.spec.workload import Sessions
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind
 from pertoken.workloads.context import Context
-from pertoken.workloads.datasets import Conversation
-from pertoken.workloads.prompt import SALT_TOKENS, Prompt, PromptBuilder
-from pertoken.workloads.rows import DiskRows, json_rows
-from pertoken.workloads.synthetic_text import Segment
-from pertoken.workloads.tokenizer import Message, Tokenizer
+from pertoken.workloads.datasets import conversations
+from pertoken.workloads.prompt import Prompt, PromptBuilder
+from pertoken.workloads.rows import DiskRows
+from pertoken.workloads.synthetic_text import SALT_TOKENS, Segment
+from pertoken.workloads.tokenizer import Tokenizer
 
-_USER_NAMES = ("human", "user")
 _LOGNORMAL_SIGMA = 1.0
 _Content = str | list[Message]
 
@@ -232,13 +232,12 @@ def _recorded(path: str, turns: int) -> DiskRows[list[str]]:
 
 
 def _exchanges(path: str, turns: int) -> Iterator[list[str]]:
-    for _, row in json_rows(path, Conversation):
-        texts = [
-            text
-            for message, reply in itertools.pairwise(row.conversations)
-            if message.speaker.lower() in _USER_NAMES and reply.speaker.lower() not in _USER_NAMES
-            if message.value and reply.value
-            for text in (message.value, reply.value)
-        ]
+    for messages in conversations(path):
+        pairs = (
+            (plain([message]), plain([reply]))
+            for message, reply in itertools.pairwise(messages)
+            if message["role"] == "user" != reply["role"]
+        )
+        texts = [text for pair in pairs if all(pair) for text in pair]
         if len(texts) >= 2 * turns:
             yield texts[: 2 * turns]

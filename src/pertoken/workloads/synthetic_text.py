@@ -17,6 +17,8 @@ from pertoken.workloads.tokenizer import Tokenizer
 # These are ordinary tokens in any vocabulary of 32,000 or more. Special tokens are at either end.
 _USUAL_IDS = range(1000, 31_000)
 _FEWEST_WORDS = 8
+# The length of the salt. Two runs get the same four tokens once in ten billion times.
+SALT_TOKENS = 4
 
 
 class Segment(NamedTuple):
@@ -24,6 +26,8 @@ class Segment(NamedTuple):
 
     key: object
     tokens: int
+    # Decides where in a user's text it begins. Unlike the key, it is the same in every run.
+    place: object = None
 
 
 class SyntheticText:
@@ -86,5 +90,5 @@ class SyntheticText:
 
 
 def _random_numbers(segments: Sequence[Segment]) -> "array[int]":
-    streams = (hashlib.shake_128(repr(key).encode()).digest(2 * tokens) for key, tokens in segments)
+    streams = (hashlib.shake_128(repr(one.key).encode()).digest(2 * one.tokens) for one in segments)
     return array("H", b"".join(streams))

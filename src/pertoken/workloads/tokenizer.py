@@ -12,6 +12,7 @@ from pertoken import files, hub
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
 from pertoken.http_client import HttpClient
+from pertoken.request_log.bodies import Message, estimated_tokens
 
 SIZE_LIMIT = 256 * files.MIB
 _TEMPLATE_SIZE_LIMIT = 16 * files.MIB
@@ -19,7 +20,6 @@ _TOKENIZER_FILE = "tokenizer.json"
 
 # Its arguments are the text, and whether to add special tokens such as BOS.
 Encoder = Callable[[str, bool], list[int] | None]
-Message = dict[str, Any]
 # Turns messages into text for the completions endpoint.
 Template = Callable[[list[Message]], str]
 
@@ -44,9 +44,9 @@ class Tokenizer:
         return None if ids is None else len(ids)
 
     def estimate(self, text: str) -> int:
-        """The count, or without a tokenizer the usual four characters to a token."""
+        """The count, or without a tokenizer an estimate."""
         count = self.count(text, special=True)
-        return (len(text) + 3) // 4 if count is None else count
+        return estimated_tokens(text) if count is None else count
 
     def prefer_files(self) -> None:
         """Try the hub before the server, since tokenizing every prompt would add to its load."""
