@@ -7,7 +7,10 @@ from pertoken import redact
 from pertoken.cli import streams
 from pertoken.errors import PertokenError
 
-VERBS = ("init", "run", "bench", "report", "import", "compare", "plan", "serve", "doctor", "sim")
+VERBS = (
+    *("init", "run", "bench", "report", "import", "compare", "plan"),
+    *("serve", "export", "doctor", "sim"),
+)
 INTERRUPTED = 130
 
 

@@ -1,146 +1,96 @@
-"""A deployment as a Compose file, which runs what a study would, but without pertoken."""
+"""A deployment as a Compose file: as a study would run it, or for production."""
 
-import itertools
 import re
-from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
-import yaml
-from msgspec.structs import replace
-
-from pertoken import engines, hub
-from pertoken.deploy import containers, drivers
+from pertoken.deploy import portable
 from pertoken.deploy.containers import Container
 from pertoken.deploy.nginx import PeakLoad
 from pertoken.deploy.placement import Devices
-from pertoken.deploy.plan import plan, ports_needed
+from pertoken.deploy.portable import SecretVariables, literal
 from pertoken.deploy.service import Service
 from pertoken.errors import InputError
 from pertoken.records.node import Mount, Node
-from pertoken.redact import is_secret, scrub, without_secrets
 from pertoken.spec.deployment import Deployment
 
 FILE = "compose.yaml"
-# The caches as the engine's container sees them, and the host's folders that are mounted there.
-_HUB_CACHE, _COMPILE_CACHE = "/root/.cache/huggingface/hub", "/root/.cache/compiled"
+# The host's folders that are mounted as the caches.
 _ON_HOST = {
-    _HUB_CACHE: "${HF_HUB_CACHE:-${HF_HOME:-${HOME}/.cache/huggingface}/hub}",
-    _COMPILE_CACHE: "${HOME}/.cache/pertoken/compiled",
+    portable.HUB_CACHE: "${HF_HUB_CACHE:-${HF_HOME:-${HOME}/.cache/huggingface}/hub}",
+    portable.COMPILE_CACHE: "${HOME}/.cache/pertoken/compiled",
 }
-# Below the range from which kernels pick the ports of outgoing connections.
-_FIRST_PRIVATE_PORT = 18_001
-
-
-class SecretVariables:
-    """Puts a variable in the place of each secret. Compose does not start until it is set."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def __call__(self, secret: str) -> str:
-        number = self._numbers.setdefault(secret, len(self._numbers) + 1)
-        return f"${{PERTOKEN_SECRET_{number}:?}}"
-
-    def put_in(self, words: Iterable[str]) -> list[str]:
-        named = without_secrets([_literal(word) for word in words], self)
-        return [scrub(word, hide=self) for word in named]
+# Docker's default is to keep every line, until the disk is full.
+_LOGGING = {"driver": "json-file", "options": {"max-size": "100m", "max-file": "3"}}
 
 
 def files(
-    deployment: Deployment, node: Node, devices: Devices, peak: PeakLoad, port: int
+    deployment: Deployment,
+    node: Node,
+    devices: Devices,
+    peak: PeakLoad,
+    port: int,
+    production_host: str | None = None,
 ) -> dict[str, str]:
-    """The text of each file, by name. Requests go to `port` on loopback."""
-    _check(deployment, devices)
-    drivers.check(engines.of(deployment), node.machine)
-    deployment = drivers.with_image(deployment, node)
-    nginx_image = node.runtime.nginx_image if node.runtime else None
-    ports = (free for free in itertools.count(_FIRST_PRIVATE_PORT) if free != port)
-    node = replace(
-        node,
-        runtime=None,
-        root=False,
-        programs={"nginx": "nginx"},
-        folder="/etc/pertoken",
-        hub_cache=_HUB_CACHE,
-        compile_cache=_COMPILE_CACHE,
-        model_path=None if hub.is_hub_name(deployment.model.split(":")[0]) else deployment.model,
-        ports=tuple(itertools.islice(ports, ports_needed(deployment))),
+    """The text of each file, by name. Requests go to `port`, on `production_host` or loopback."""
+    several = len(devices) > 1 and "Compose runs on one machine, and this host has several nodes"
+    if obstacle := several or portable.obstacle(deployment, node):
+        raise InputError(f"cannot write a Compose file: {obstacle}")
+    parts = portable.contained(
+        deployment, node, devices, peak, port, production_host=production_host
     )
-    services = plan(deployment, [node], devices, peak, "compose", port).services
-    entries, variables = {}, SecretVariables()
-    for service in services:
-        container = containers.container(service, deployment, node, nginx_image)
-        assert container
-        entries[service.name] = _entry(service, container, deployment, services, variables)
-    written = (item for service in services for item in service.files.items())
-    document = yaml.safe_dump({"services": entries}, sort_keys=False, allow_unicode=True)
+    # With ":?", Compose does not start until the variable is set.
+    entries, variables = {}, SecretVariables("${{{}:?}}")
+    for service, container in parts:
+        earlier = (other.name for other, _ in parts if other.wave < service.wave)
+        entry = _entry(service, container, deployment, variables, bool(production_host))
+        entry["depends_on"] = {name: {"condition": "service_healthy"} for name in earlier}
+        entries[service.name] = {key: value for key, value in entry.items() if value}
+    written = (item for service, _ in parts for item in service.files.items())
+    document = portable.yaml_text({"services": entries})
     return {FILE: document} | {PurePosixPath(path).name: text for path, text in written}
 
 
-def secret_variables(document: str) -> list[str]:
-    """The variables from which a Compose file takes its secrets."""
-    found = re.findall(r"(?m)^ +(\w+): null$|\$\{(PERTOKEN_SECRET_\d+)", document)
-    return sorted({own or numbered for own, numbered in found})
-
-
-def _check(deployment: Deployment, devices: Devices) -> None:
-    model, engine = deployment.model, engines.of(deployment)
-    obstacles = {
-        "Compose runs on one machine, and this host has several nodes": len(devices) > 1,
-        "the simulator has no image": engine.simulated,
-        "only pertoken's client sends a prompt through a prefill pool": bool(deployment.roles),
-        "with balancer: direct, nothing would spread the requests": (
-            deployment.balancer == "direct" and deployment.replicas != 1
-        ),
-        f"{engine.name} needs the path of a GGUF file as its model": (
-            engine.reads_gguf and not model.endswith(".gguf")
-        ),
-        "a model must be a hub name or an absolute path": (
-            not hub.is_hub_name(model) and not model.startswith("/")
-        ),
-    }
-    for obstacle in (text for text, holds in obstacles.items() if holds):
-        raise InputError(f"cannot write a Compose file: {obstacle}")
+def secret_variables(document: str, *, required: bool = False) -> list[str]:
+    """The variables from which a Compose file takes its secrets, or those that must be set."""
+    optional = [] if required else re.findall(r"(?m)^ +(\w+): null$", document)
+    return sorted({*optional, *re.findall(r"\$\{(\w+):\?", document.replace("$$", ""))})
 
 
 def _entry(
     service: Service,
     container: Container,
     deployment: Deployment,
-    services: tuple[Service, ...],
     variables: SecretVariables,
+    production: bool,
 ) -> dict[str, Any]:
-    earlier = (other.name for other in services if other.wave < service.wave)
+    env = portable.environment(service, container, deployment, variables)
     # A name without a value is taken from the shell that runs Compose, or from its .env file.
-    hidden = list(container.inherited)
-    if service.role != "balancer" and (engine := engines.of(deployment)).takes_key:
-        hidden.append(engine.key_variable)
-    env = {
-        key: None if is_secret(key, text) else variables.put_in([text])[0]
-        for key, text in container.env.items()
-    }
-    entry = {
-        "image": _literal(container.image),
-        "entrypoint": [_literal(container.command[0])],
+    secrets = {name: f"${{{name}:?}}" if production else None for name in env.required}
+    is_front = service.role == "balancer"
+    return {
+        "image": literal(container.image),
+        "entrypoint": [literal(container.command[0])],
         "command": variables.put_in(container.command[1:]),
-        "environment": dict.fromkeys(hidden) | env,
+        "environment": dict.fromkeys(env.optional) | secrets | env.values,
         "volumes": [_volume(mount, service) for mount in container.mounts],
         "network_mode": "host",
         "ipc": "host",
         "restart": "unless-stopped",
+        "logging": production and _LOGGING,
+        # NGINX is stopped first, and finishes its requests.
+        "stop_signal": production and is_front and "SIGQUIT",
+        "stop_grace_period": production and is_front and f"{portable.DRAIN_TIME}s",
         "deploy": container.gpus and _reservation(container),
-        "healthcheck": service.role != "balancer" and _health_check(service, deployment),
-        "depends_on": {name: {"condition": "service_healthy"} for name in earlier},
+        "healthcheck": not is_front and _health_check(service, deployment),
     }
-    return {key: value for key, value in entry.items() if value}
 
 
 def _volume(mount: Mount, service: Service) -> dict[str, Any]:
-    source = _ON_HOST.get(mount.path) or _literal(mount.path)
+    source = _ON_HOST.get(mount.path) or literal(mount.path)
     if mount.path in service.files:
         source = f"./{PurePosixPath(mount.path).name}"
-    volume = {"type": "bind", "source": source, "target": _literal(mount.path)}
+    volume = {"type": "bind", "source": source, "target": literal(mount.path)}
     access = {"bind": {"create_host_path": True}} if mount.writable else {"read_only": True}
     return volume | access
 
@@ -153,14 +103,8 @@ def _reservation(container: Container) -> dict[str, Any]:
 
 
 def _health_check(service: Service, deployment: Deployment) -> dict[str, Any]:
-    url = f"{service.url}{service.health_path or '/health'}"
     return {
-        "test": ["CMD", "curl", "--fail", "--silent", "--noproxy", "*", url],
+        "test": ["CMD", *portable.health_check(service)],
         "interval": "10s",
         "start_period": f"{deployment.start_limit:.0f}s",
     }
-
-
-def _literal(text: str) -> str:
-    """Compose would fill in a variable wherever one dollar sign stands."""
-    return text.replace("$", "$$")

@@ -1,11 +1,19 @@
-"""NGINX as the load balancer in front of the replicas."""
+"""NGINX as the load balancer in front of the replicas.
+
+In a measurement it must show every failure. In production it must hide as many as it can.
+"""
+
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address
 
 import jinja2
 from msgspec import Struct
 
 from pertoken import engines
 from pertoken.deploy.service import Service
-from pertoken.records.node import Node
+from pertoken.engines.production import answers_while_loading
+from pertoken.errors import InputError
+from pertoken.records.node import LOOPBACK, Node
 from pertoken.spec.deployment import Deployment
 
 _TEMPLATE = """\
@@ -24,7 +32,7 @@ events {
 }
 
 http {
-    access_log off;
+    access_log {{ "/dev/stdout" if production else "off" }};
 {% for use in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"] %}
     {{ use }}_temp_path {{ use }};
 {% endfor %}
@@ -43,7 +51,7 @@ http {
         hash $http_x_pertoken_session consistent;
 {% endif %}
 {% for server in servers %}
-        server {{ server }} max_fails=0;
+        server {{ server }} {{ "max_fails=1 fail_timeout=5s" if production else "max_fails=0" }};
 {% endfor %}
         keepalive {{ connections // 2 }};
         # vLLM closes an idle connection after 5 s, which would race with its reuse.
@@ -56,16 +64,34 @@ http {
 
     server {
         listen {{ listen }} backlog={{ connections }};
+{% if production %}
+        # An engine checks its API key only under these prefixes, and its other paths are open.
         location / {
+            return 404;
+        }
+        location ~ ^/(v1/|v2/|health$) {
+{% else %}
+        location / {
+{% endif %}
             proxy_pass http://pool{{ loop.index }};
             proxy_http_version 1.1;
             proxy_set_header Connection "";
             proxy_buffering off;
+{% if not production %}
             # A retry would hide a failure, and count its wait as latency.
             proxy_next_upstream off;
+{% elif answers_while_loading %}
+            # A replica that is loading its model answers 503, so the next one gets the request.
+            proxy_next_upstream error timeout http_503 non_idempotent;
+{% else %}
+            # A request that reached a replica is not sent again, since it may be what crashed it.
+            proxy_next_upstream error timeout;
+{% endif %}
             proxy_read_timeout {{ timeout }}s;
             proxy_send_timeout {{ timeout }}s;
+{% if not production %}
             add_header X-Pertoken-Replica $upstream_addr always;
+{% endif %}
         }
     }
 {% endfor %}
@@ -80,12 +106,31 @@ class PeakLoad(Struct, frozen=True):
     stall_limit: float = 3600.0
 
 
+def parse_address(text: str) -> tuple[str, int]:
+    """An address to listen on, as "[IP:]PORT". Nothing else may enter the configuration."""
+    host, _, port = text.rpartition(":")
+    with suppress(ValueError):
+        if 0 < int(port) < 65536 and "%" not in host:
+            if host[:1] + host[-1:] == "[]":
+                return f"[{IPv6Address(host[1:-1])}]", int(port)
+            return str(IPv4Address(host or LOOPBACK)), int(port)
+    raise InputError(f'"{text}" is not an address to listen on, like 8000 or 0.0.0.0:8000')
+
+
 def service(
-    node: Node, pools: dict[str, list[str]], deployment: Deployment, peak: PeakLoad, wave: int
+    node: Node,
+    pools: dict[str, list[str]],
+    deployment: Deployment,
+    peak: PeakLoad,
+    wave: int,
+    *,
+    production: bool = False,
 ) -> Service:
     """NGINX on the first node. `pools` maps each address to listen on to those of its replicas."""
     text = jinja2.Template(_TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
         pools=pools,
+        production=production,
+        answers_while_loading=answers_while_loading(engines.of(deployment)),
         routing=deployment.routing,
         reuse=engines.of(deployment).keeps_connections,
         # Two for each stream, and any one worker may be handed them all.

@@ -14,9 +14,9 @@ from pertoken.doctor import HostReport
 from pertoken.errors import HostError, InputError, ServerError
 from pertoken.progress import ProgressListener
 from pertoken.records.node import container_env
-from pertoken.spec.deployment import Deployment
 from pertoken.spec.study import Study
 from pertoken.study import host_checks, schedule
+from pertoken.study.export import write_files
 from pertoken.study.host_pool import HostPool
 from pertoken.study.host_session import HostSession
 from pertoken.study.runner import default_results
@@ -30,7 +30,7 @@ def choose(pool: HostPool, number: int | None) -> tuple[HostSession, Assignment]
     if not choices:
         raise HostError("no host of the study could be reached")
     listing = "".join(
-        f"\n  {at}: {one.deployment} on {host.name}" for at, (host, one) in enumerate(choices, 1)
+        f"\n  {at}: {one.label} on {host.name}" for at, (host, one) in enumerate(choices, 1)
     )
     if number is None and len(choices) > 1:
         pool.listener.note(f"Taking the first of these; --deployment N takes another:{listing}")
@@ -49,8 +49,8 @@ def serve(
 ) -> NoReturn:
     """Keep one deployment up. It ends only with Ctrl-C, or the error of a server that died."""
 
-    def announce(host: HostSession, deployment: Deployment, started: ServicePlan) -> None:
-        listener.note(f"{deployment} is up as the model {deployment.model}. Ctrl-C stops it.")
+    def announce(host: HostSession, up: Assignment, started: ServicePlan) -> None:
+        listener.note(f"{up.label} is up as the model {up.deployment.model}. Ctrl-C stops it.")
         if not host.backend.shares_disk:
             listener.note(f"The address is that of {host.name}; ssh -L forwards its port.")
         for url in started.prefill_urls:
@@ -70,9 +70,9 @@ def serve(
                 return host.close()
             actual = _on_actual_gpus(host, assignment)
             servers = Servers(host, actual)
-            with host.progress.about(str(actual.deployment)):
+            with host.progress.about(actual.label):
                 try:
-                    announce(host, actual.deployment, servers.start(port))
+                    announce(host, actual, servers.start(port))
                     host.progress.phase("serving")
                     while not pool.stop.wait(1):
                         servers.check()
@@ -82,7 +82,7 @@ def serve(
         pool.each(keep_up)
     if pool.interrupted:
         raise KeyboardInterrupt
-    raise ServerError(f"{assignment.deployment} is not being served")
+    raise ServerError(f"{assignment.label} is not being served")
 
 
 def write_compose(
@@ -104,19 +104,10 @@ def write_compose(
     if not node.machine.driver and not deployment.image:
         listener.note(f"The driver of {host.name} is not known, so the image is the default one.")
     texts = compose.files(deployment, node, assignment.devices, assignment.peak_load, port)
-    paths = {folder / name: text.encode() for name, text in texts.items()}
-    try:
-        for path, data in paths.items():
-            if path.exists() and path.read_bytes() != data:
-                raise InputError(f"{path} exists, and differs; remove it, or name another folder")
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, data in paths.items():
-            path.write_bytes(data)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    written = write_files(folder, texts)
     variables = ", ".join(compose.secret_variables(texts[compose.FILE]))
     listener.note(f"The file holds no secret. Set those that you need in the shell: {variables}")
-    return list(paths)
+    return written
 
 
 def diagnose_hosts(study: Study) -> list[HostReport]:

@@ -1,0 +1,92 @@
+"""How an engine's settings differ between a measurement and production."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from pertoken.engines import ENGINES
+from pertoken.engines.args import flags, value_of, without
+from pertoken.engines.base import Engine
+from pertoken.engines.gguf import GgufEngine
+from pertoken.engines.llama_cpp import LlamaCpp
+from pertoken.engines.vllm import Vllm
+from pertoken.spec.deployment import CommandEngine, Deployment
+
+# With these, an engine is as fast as with a real model, and its answers are nonsense.
+_FORCED = re.compile(
+    r"load[-_]?format\W+dummy|rejection[-_]sample[-_]method\W+synthetic"
+    r"|\b(SGLANG_SIMULATE_\w+|TLLM_SPEC_DECODE_FORCE_\w+|VLLM_MOE_ROUTING_SIMULATION_STRATEGY)"
+)
+_RELEASE = re.compile(r"\d+\.\d+\.\d+(rc\d+)?(\.post\d+)?(?=$|[-+])|(?<!\w)b\d{4,}")
+# What turns the name of an engine's image into that of its build for CPUs.
+_FOR_CPU: dict[type[Engine], tuple[str, str]] = {
+    Vllm: ("vllm-openai:", "vllm-openai-cpu:"),
+    LlamaCpp: ("server-cuda-", "server-"),
+}
+
+
+def rehearsed(simulated: Deployment) -> Deployment:
+    """The deployment that `Simulator.standing_in_for` was given. Otherwise, that of vLLM."""
+    settings = (flag.value.partition("=") for flag in flags(simulated.args) if flag.name == "--env")
+    env = simulated.env | {name: text for name, _, text in settings}
+    if real := value_of(simulated.args, "--engine"):
+        name, *args = words = shlex.split(real)
+        if name in ENGINES and "{port}" not in real:
+            return replace(simulated, engine=name, args=tuple(args), env=env)
+        return replace(simulated, engine=CommandEngine(command=tuple(words)), args=(), env=env)
+    own = without(simulated.args, "--env", "--speed-up", "--gpu", "--gpu-file")
+    # A flag with several values cannot have its first one after "=".
+    pairs = (re.fullmatch(r"(?s)(--?[A-Za-z][^=]*)=([^-].*)", word) or word for word in own)
+    args = [word for pair in pairs for word in ([pair] if isinstance(pair, str) else pair.groups())]
+    return replace(simulated, engine=Vllm.name, args=tuple(args), env=env)
+
+
+def with_real_weights(deployment: Deployment) -> Deployment:
+    """Without `--load-format dummy`, however that is abbreviated."""
+    found = (flag for flag in flags(deployment.args) if flag.abbreviates("--load-format"))
+    dummy = [flag.name for flag in found if flag.value.lower() == "dummy"]
+    return replace(deployment, args=without(deployment.args, *dummy))
+
+
+def forced_setting(deployment: Deployment) -> str | None:
+    """A setting that is only for benchmarks."""
+    words = (*getattr(deployment.engine, "command", ()), *deployment.args, *deployment.env)
+    return found[0] if (found := _FORCED.search(" ".join(words))) else None
+
+
+def with_fitted_flags(engine: Engine, command: Sequence[str]) -> Deployment:
+    """With the limit on sequences that pertoken added to the command, if it did."""
+    deployment, flag = engine.deployment, engine.sequences_flag
+    if flag and (limit := value_of(command, flag)) and limit != engine.arg(flag):
+        return replace(deployment, args=(*without(deployment.args, flag), flag, limit))
+    return deployment
+
+
+def with_revision(engine: Engine, revision: str) -> Deployment:
+    """Pinned to one commit of its model, if the engine can be."""
+    if isinstance(engine, GgufEngine):
+        return engine.deployment
+    args = without(engine.deployment.args, "--revision", "--hf_revision")
+    return replace(engine.deployment, args=(*args, "--revision", revision))
+
+
+def gguf_file(engine: Engine, command: Sequence[str]) -> str | None:
+    """The file that the command loaded, which pertoken may have downloaded or converted."""
+    paths = (word for word in command if re.fullmatch(r"/.*\.gguf", word))
+    own = (path for path in paths if engine.reads_gguf and path not in engine.deployment.args)
+    return next(own, None)
+
+
+def official_image(engine: Engine, version: str | None, *, for_cpu: bool) -> tuple[str, bool]:
+    """The engine's pinned image with this version in its tag, and whether that is a release."""
+    image, release = engine.image, _RELEASE.match(version or "")
+    if for_cpu:
+        image = engine.images[0].name.replace(*_FOR_CPU.get(type(engine), ("", "")))
+    return (_RELEASE.sub(release[0], image), True) if release else (image, False)
+
+
+def answers_while_loading(engine: Engine) -> bool:
+    """llama.cpp opens its port at once, and answers 503 until the model is loaded. Others may."""
+    return isinstance(engine, GgufEngine)

@@ -1,0 +1,163 @@
+"""Chooses a stored run, and writes its deployment as files for production."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pertoken import store
+from pertoken.deploy import compose, kubernetes
+from pertoken.deploy.nginx import PeakLoad, parse_address
+from pertoken.errors import InputError
+from pertoken.redact import shown
+from pertoken.results.analysis import Results
+from pertoken.results.ranking import Ranking
+from pertoken.results.row import source_group
+from pertoken.results.trials import TrialResult
+from pertoken.study.restore import Overrides, Restored
+
+
+class ChosenRun(NamedTuple):
+    trial: TrialResult
+    ranking: Ranking
+
+    @property
+    def copies(self) -> int:
+        return self.trial.row.copies_needed or 1
+
+    def __str__(self) -> str:
+        row = self.trial.row
+        return f"{row.model}, {self.trial.label}, {row.workload}"
+
+
+class Export(NamedTuple):
+    # The text of each file, by name.
+    files: dict[str, str]
+    # What it is and what to bear in mind, and how to start it from the files' folder.
+    notes: list[str]
+    steps: list[str]
+
+
+def choose(results: Results, run_id: str | None) -> ChosenRun:
+    """The run with this id, or with this start or end of one. Without an id, the winner."""
+    if run_id is not None:
+        return _named(results, run_id)
+    # Measured rankings come first, and a rehearsal never stands in for one.
+    group = source_group(results.rankings[0].rows[0])
+    rankings = [one for one in results.rankings if source_group(one.rows[0]) == group]
+    firsts = [ChosenRun(ranking.trials[0], ranking) for ranking in rankings]
+    setups = {(store.deployment_key(c.trial.deployment), c.trial.hardware) for c in firsts}
+    if len(setups) == 1 and all(ranking.winner for ranking in rankings):
+        return max(firsts, key=lambda choice: choice.copies)
+    if len(rankings) == 1:
+        raise InputError(
+            f"there is no winner to export. {rankings[0].answer}\nGive other prices or another "
+            f"SLO, or name a run. The first in the ranking is --run {firsts[0].trial.row.id}"
+        )
+    listing = "".join(
+        f"\n  --run {c.trial.row.id}\n      {c}{'' if c.ranking.winner else ' (no winner)'}"
+        for c in firsts
+    )
+    raise InputError(f"the models and workloads do not share one winner; choose:{listing}")
+
+
+def as_compose(choice: ChosenRun, overrides: Overrides, listen: str) -> Export:
+    host, port = parse_address(listen)
+    one = Restored(choice.trial.runs[0].run, overrides)
+    files = compose.files(one.deployment, one.node, one.devices, PeakLoad(), port, host)
+    notes = [*_standing(choice), *one.notes]
+    if choice.copies > 1:
+        notes.append(
+            f"The traffic needs {choice.copies:,} copies, and this file is one. Run it on that "
+            "many machines behind a load balancer, or use --format kubernetes."
+        )
+    if any(gpu.mig_profile for gpu in one.devices[0]):
+        notes.append("It names the measured host's MIG slices. On another, change device_ids.")
+    secrets = compose.secret_variables(files[compose.FILE], required=True)
+    steps = [f"export {name}=..." for name in secrets]
+    steps += ["docker compose up --detach --wait", f"curl -i http://{host}:{port}/health"]
+    return _with_header(Export(files, notes, steps), compose.FILE)
+
+
+def as_kubernetes(choice: ChosenRun, overrides: Overrides, claim: str | None) -> Export:
+    one = Restored(choice.trial.runs[0].run, overrides)
+    made = kubernetes.manifests(one.deployment, one.node, one.devices, choice.copies, claim)
+    name, notes = made.name, [*_standing(choice), *one.notes]
+    if made.pods > 1:
+        notes.append(
+            f"It has {made.pods:,} pods{f', for {choice.copies:,} copies' * (choice.copies > 1)}. "
+            "A Service spreads connections at random, not by load or session, so check the "
+            "latency with `pertoken bench`."
+        )
+    keys = "".join(f" --from-literal={key}=..." for key in made.secrets)
+    steps = [f"kubectl create secret generic {name}{keys}"] if keys else []
+    steps += [f"kubectl apply -f {kubernetes.FILE}"]
+    steps += [f"kubectl port-forward service/{name} {kubernetes.PORT}"]
+    return _with_header(Export({kubernetes.FILE: made.text}, notes, steps), kubernetes.FILE)
+
+
+def write_files(folder: Path, texts: Mapping[str, str]) -> list[Path]:
+    """Write all of them, or none if that would change a file."""
+    paths = {folder / name: text.encode() for name, text in texts.items()}
+    try:
+        for path, data in paths.items():
+            if path.exists() and path.read_bytes() != data:
+                raise InputError(f"{path} exists, and differs; remove it, or name another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, data in paths.items():
+            path.write_bytes(data)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    return list(paths)
+
+
+def _named(results: Results, given: str) -> ChosenRun:
+    every = [
+        (run, ChosenRun(trial, ranking))
+        for ranking in results.rankings
+        for trial in ranking.trials
+        for run in trial.runs
+    ]
+    found = [(run, c) for run, c in every if run.run.id == given] or [
+        (run, c) for run, c in every if run.run.id.startswith(given) or run.run.id.endswith(given)
+    ]
+    if not found:
+        raise InputError(f'no run has the id "{given}"; `pertoken report DIR --json` lists the ids')
+    if len({choice.trial.folder for _, choice in found}) > 1:
+        listing = "".join(f"\n  {run.folder}" for run, _ in found[:8])
+        raise InputError(f'"{given}" names {len(found)} runs; give one id and one folder:{listing}')
+    return found[0][1]
+
+
+def _standing(choice: ChosenRun) -> Iterator[str]:
+    """Why this run is exported, and what speaks against it."""
+    trial, row = choice.trial, choice.trial.row
+    yield f"This is {choice} (run {row.id})."
+    if row.source == "simulated":
+        yield "Warning: it was simulated, so no engine has run these settings. Measure them first."
+    if trial is choice.ranking.winner:
+        yield from (choice.ranking.answer, *choice.ranking.caveats)
+    else:
+        yield f"It is not the winner. {choice.ranking.answer}"
+    for finding in (finding for finding in row.findings if finding.severity == "invalid"):
+        yield f"Warning: the run is invalid ({finding.code}). {finding.message}"
+    if row.meets_slo is False or not row.sustained:
+        yield f"Warning: it {'misses the SLO' if row.sustained else 'was overloaded'}."
+    if row.copies_needed is None:
+        sized = trial.runs[0].report_settings.traffic is not None
+        why = "this run sizes no fleet" if sized else "no --traffic was given"
+        yield f"It is one copy of what was measured, since {why}."
+
+
+def _with_header(export: Export, name: str) -> Export:
+    """The notes stay with the file, for whoever deploys it."""
+    wrapper = textwrap.TextWrapper(98, "- ", "  ", break_long_words=False, break_on_hyphens=False)
+    notes = (line for note in _lines(export.notes) for line in wrapper.wrap(note))
+    lines = ["Written by pertoken export.", *notes, "", *_lines(export.steps)]
+    header = "".join(f"# {line}".rstrip() + "\n" for line in lines)
+    return export._replace(files=export.files | {name: header + export.files[name]})
+
+
+def _lines(texts: Iterable[str]) -> list[str]:
+    """Each on one line, since YAML ends a comment at any kind of line break."""
+    return [" ".join(shown(text).split()) for text in texts]
