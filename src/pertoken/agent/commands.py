@@ -111,6 +111,8 @@ class Agent:
             case m.Measure():
                 self._downloads.pause()
                 return servers.measure(command, self._channel)
+            case m.CheckQuality():
+                return servers.check_quality(command, self._channel)
             case m.Prefetch():
                 self._downloads.prefetch(command.deployment)
             case m.Start():

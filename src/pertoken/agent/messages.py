@@ -15,6 +15,8 @@ from pertoken.deploy.service import Service
 from pertoken.errors import StoreError
 from pertoken.http_client import Access
 from pertoken.load.job import Job, Target
+from pertoken.quality.asking import ServerAccess
+from pertoken.quality.check import Suite
 from pertoken.records.machine import Gpu
 from pertoken.records.node import LOOPBACK, Node
 from pertoken.records.run import ModelFacts, Run
@@ -154,6 +156,13 @@ class Measure(Message, frozen=True):
     in_group: bool = False
 
 
+class CheckQuality(Message, frozen=True):
+    """Ask the running servers these questions. The reply is their Replies."""
+
+    servers: ServerAccess
+    suite: Suite
+
+
 class LeaveBarrier(Message, frozen=True):
     # By the node's own clock. None if another node has dropped out.
     at: float | None
@@ -227,7 +236,7 @@ class Failed(Message, frozen=True):
 
 
 Check = Diagnose | Preflight | CheckDisk | CheckImages
-NodeCommand = Check | Prefetch | Prepare | Start | Poll | Describe | Stop
+NodeCommand = Check | Prefetch | Prepare | Start | Poll | Describe | CheckQuality | Stop
 
 
 class PerNode(Message, frozen=True):

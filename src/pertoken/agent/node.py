@@ -19,6 +19,7 @@ from pertoken.engines.base import Engine
 from pertoken.errors import InputError
 from pertoken.observe import machine
 from pertoken.planner.shape import read_shape
+from pertoken.quality import harness
 from pertoken.records.node import LOOPBACK, Node, Runtime
 
 _ENGINES = engines.ENGINES.values()
@@ -61,6 +62,7 @@ def inspect(command: Open) -> Node:
         python=sys.executable,
         root=os.geteuid() == 0,
         programs=programs,
+        has_lm_eval=bool(harness.program()),
         visible_devices=tuple(id for id in visible.split(",") if id.isdecimal() or "-" in id[1:]),
     )
 

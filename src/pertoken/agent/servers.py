@@ -19,7 +19,9 @@ from pertoken.errors import PertokenError, ServerError
 from pertoken.measure.server import NotReady, check_ready
 from pertoken.measure.trial import Observed, measure
 from pertoken.observe.timeouts import in_thread
+from pertoken.quality.check import run_check
 from pertoken.records.machine import Gpu
+from pertoken.records.quality import Replies
 from pertoken.records.run import Run
 from pertoken.spec.workload import Random
 from pertoken.store import RunFolder
@@ -143,6 +145,17 @@ class NodeServers:
         finally:
             if kv_store:
                 kv_store.empty()
+
+    def check_quality(self, command: m.CheckQuality, channel: Channel) -> Replies:
+        replies = run_check(
+            command.servers,
+            command.suite,
+            lambda: channel.stop.is_set() or channel.lost,
+            lambda *event: channel.send(m.Progress(*event)),
+        )
+        # A dying server sends errors, which would pass for wrong answers.
+        dead = self.processes.exited() or ({} if channel.lost else self._unresponsive(channel.stop))
+        return Replies(error=next(iter(dead.values()))) if dead else replies
 
     def _concluded(
         self, kv_store: BlockStore | None, stop: threading.Event, run: Run, any_failed: bool

@@ -17,6 +17,7 @@ from pathlib import Path
 import pertoken
 from pertoken.errors import HostError
 from pertoken.hosts import installer, ssh
+from pertoken.quality import harness
 from pertoken.spec.host import Host
 
 _PACKAGE = Path(pertoken.__file__).parent
@@ -78,7 +79,10 @@ def _requirements() -> list[str]:
         declared = metadata.requires("pertoken") or []
     except metadata.PackageNotFoundError:
         raise HostError("this pertoken was not installed, so it cannot install itself") from None
-    needed = (text for text in declared if "extra ==" not in text)
+    needed = [text for text in declared if "extra ==" not in text]
+    if harness.is_importable():
+        # It runs beside the servers. Another version could word its questions differently.
+        needed.append(f"lm-eval[api]=={metadata.version('lm-eval')}")
     return sorted(text for text in needed if re.split(r"[^\w-]", text)[0] not in _FOR_REPORTS)
 
 

@@ -55,6 +55,8 @@ class Node(Struct, frozen=True, kw_only=True):
     root: bool = False
     # The paths of the programs that are installed, by name.
     programs: dict[str, str] = {}
+    # None until an agent has looked.
+    has_lm_eval: bool | None = None
     # CUDA_VISIBLE_DEVICES, which names the GPUs where they cannot be detected.
     visible_devices: tuple[str, ...] = ()
     # Set once it is prepared for a deployment: the model's files, a private folder, free ports.

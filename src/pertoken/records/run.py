@@ -20,6 +20,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     weights_gib: float | None = None
     revision: str | None = None
     random_weights: bool = False
+    # Whether it is a mixture of experts. None if its config was not read.
+    has_experts: bool | None = None
     download_mib_per_s: float | None = None
 
 

@@ -1,14 +1,17 @@
 """Compares the trials with each other, and collects everything that a report shows."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from pertoken.results import cache_gains, cost, grouped, trial_findings
+from pertoken.results.answers import Verdict
 from pertoken.results.cache_gains import CacheComparison
 from pertoken.results.import_lengths import with_shared_lengths
+from pertoken.results.quality import with_quality
 from pertoken.results.ranking import Ranking, rankings
 from pertoken.results.rivals import with_distinct_workloads
 from pertoken.results.row import Row, hit_rate, is_paced
@@ -37,6 +40,9 @@ class Results(Struct, frozen=True, kw_only=True):
     report_settings: ReportSettings
     # Why each damaged file was left out.
     skipped: list[str]
+    # What `load_results` was given, so that the page can show the command that makes it again.
+    folders: list[Path] = []
+    overrides: ReportSettings = ReportSettings()
 
     @property
     def trials(self) -> list[TrialResult]:
@@ -55,7 +61,13 @@ class Results(Struct, frozen=True, kw_only=True):
         return [key for key in self.report_settings.prices if key not in used]
 
 
-def analyze(runs: list[RunResult], report_settings: ReportSettings, skipped: list[str]) -> Results:
+def analyze(
+    runs: list[RunResult],
+    report_settings: ReportSettings,
+    skipped: list[str],
+    verdicts: Mapping[Path, Verdict] | None = None,
+) -> Results:
+    """`verdicts` are those of the quality checks, by the folder of each run."""
     hosts = {run.figures.host for run in runs}
     runs = [replace(run, report_settings=run.report_settings.for_hosts(hosts)) for run in runs]
     report_settings = report_settings.for_hosts(hosts)
@@ -63,6 +75,7 @@ def analyze(runs: list[RunResult], report_settings: ReportSettings, skipped: lis
     found = [*trial_findings.findings(trials), *cache_gains.findings(trials)]
     by_trial = grouped(found, lambda pair: pair[0].folder)
     trials = [t.with_findings(f for _, f in by_trial.get(t.folder, ())) for t in trials]
+    trials = list(with_quality(trials, verdicts or {}))
     ranked = rankings(list(_with_fitted_split(trials)), report_settings.slo)
     trials = [trial for ranking in ranked for trial in ranking.trials]
     rows = {run.folder: row for t in trials for run, row in zip(t.runs, t.run_rows, strict=True)}

@@ -17,6 +17,7 @@ from pertoken.errors import InputError, StoreError
 from pertoken.records.run import Run
 from pertoken.results.analysis import Results, analyze
 from pertoken.results.integrity import LARGEST, SMALLEST, CheckedRecords
+from pertoken.results.quality import verdicts_of
 from pertoken.results.settings import flat_settings, row_of
 from pertoken.results.summary import RunSummary, summarize
 from pertoken.results.trials import RunResult
@@ -63,7 +64,9 @@ def load_results(
                 report_settings=own[_parent(folder)],
             )
         )
-    return analyze(runs, merged, skipped)
+    results = analyze(runs, merged, skipped, verdicts_of(runs, skipped))
+    given = [each.path if isinstance(each, RunFolder) else each for each in folders]
+    return replace(results, folders=given, overrides=overrides)
 
 
 def is_valid(folder: RunFolder) -> bool:

@@ -17,7 +17,7 @@ from pertoken.errors import HostError, InputError
 from pertoken.progress import HostProgress
 from pertoken.spec.host import Host
 from pertoken.spec.study import Study
-from pertoken.study import rental_reaper
+from pertoken.study import quality_plan, rental_reaper
 from pertoken.study.rental_reaper import Lease, RentalEvent, command_text, still_billing
 from pertoken.units import duration_text
 
@@ -28,6 +28,7 @@ _SPARE_SECONDS = 300.0
 
 def check_commands(study: Study) -> None:
     """Refuse, before any machine is rented, a command that could not do its work."""
+    quality_plan.check_before_renting(study)
     owners: dict[tuple[str, ...], str] = {}
     for name in study.used_hosts:
         host = study.hosts[name]

@@ -22,6 +22,7 @@ from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.study import Experiment, Scenario, Study
 from pertoken.spec.trial import Trial
 from pertoken.study import fit, lengths, prediction, setup
+from pertoken.study.quality_plan import QualityPlan, plan_for
 
 # NGINX allocates every connection when it starts, and a replica has too few ports for more.
 _MOST_STREAMS = 1 << 18
@@ -48,6 +49,8 @@ class Assignment(NamedTuple):
     before_fit: Deployment | None = None
     refusal: str | None = None
     variant: str = ""
+    # None leaves its answers unchecked.
+    quality: QualityPlan | None = None
 
     @property
     def label(self) -> str:
@@ -124,8 +127,11 @@ def assign(
     assignment = Assignment(name, host, asked, scenarios, devices, config, preflight.problem, facts)
     assignment = assignment._replace(variant=experiment.variant)
     if experiment.search_layout and not (preflight.problem and config is None):
-        return _searched(assignment, nodes, study.report_settings, has_started)
-    return [_settled(assignment, nodes)]
+        found = _searched(assignment, nodes, study.report_settings, has_started)
+    else:
+        found = [_settled(assignment, nodes)]
+    quality = plan_for(study, experiment, found[0].stated, nodes[0], has_gpus=any(devices))
+    return [one._replace(quality=quality) for one in found]
 
 
 def merged(found: Sequence[Assignment]) -> list[Assignment]:
@@ -134,7 +140,7 @@ def merged(found: Sequence[Assignment]) -> list[Assignment]:
     for alike in grouped(found, lambda one: repr(one.stated)).values():
         distinct = {repr(scenario): scenario for one in alike for scenario in one.scenarios}
         longest = max(alike, key=lambda one: one.deployment.max_model_len or math.inf)
-        shared.append(longest._replace(scenarios=tuple(distinct.values())))
+        shared.append(longest._replace(scenarios=(*distinct.values(),), quality=alike[0].quality))
     return shared
 
 

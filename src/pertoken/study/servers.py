@@ -18,6 +18,9 @@ from pertoken.load.job import Target
 from pertoken.load.window import SteadyPlan
 from pertoken.measure import jobs
 from pertoken.measure.trial import new_run
+from pertoken.quality.asking import ServerAccess
+from pertoken.quality.check import Suite
+from pertoken.records.quality import Replies
 from pertoken.records.run import EngineFacts, ModelFacts, Run
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.trial import Trial
@@ -26,6 +29,8 @@ from pertoken.study.host_session import HostSession
 from pertoken.study.schedule import Assignment
 
 _POLL_SECONDS = 0.1
+# The questions in flight during a quality check. NGINX has room for more than the fewest.
+_FEWEST_ASKED, _MOST_ASKED = 32, 128
 
 
 def users_api_key(assignment: Assignment) -> str | None:
@@ -100,6 +105,15 @@ class Servers:
         stored = jobs.stored_tokens(trial.workload, trial.load, job.kv_cache_tokens)
         command = m.Measure(run, job, self._plan.replicas, stored)
         return self._connection.measure(command, folder)
+
+    def check_quality(self, suite: Suite) -> Replies:
+        """The questions go through the balancer, about as many at once as the highest load."""
+        target = self._target()
+        streams = min(max(self._assignment.peak_load.streams, _FEWEST_ASKED), _MOST_ASKED)
+        servers = ServerAccess(
+            urls=target.urls, model=target.model, access=access(target), concurrency=streams
+        )
+        return self._connection.ask_each({0: m.CheckQuality(servers, suite)}, Replies)[0]
 
     def new_run(self, trial: Trial) -> Run:
         """A run of this trial, with all that is known before it is measured."""

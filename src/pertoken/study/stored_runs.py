@@ -20,6 +20,7 @@ from pertoken.spec.study import Scenario
 from pertoken.spec.trial import Trial
 from pertoken.store import RunFolder, deployment_key, trial_key
 from pertoken.study import setup
+from pertoken.study.quality_check import QualityCheck
 from pertoken.study.schedule import Assignment
 from pertoken.study.search import Search
 
@@ -44,6 +45,8 @@ class StudyRuns:
         self.incomplete = False
         # One message for each attempt that did not replace an earlier run.
         self.errors: list[str] = []
+        # The files of the quality checks that this command has tried.
+        self.checked: set[Path] = set()
         self._force = force
         # Where the attempts of this command are kept, by run id.
         self._measured: dict[str, RunFolder] = {}
@@ -135,7 +138,18 @@ class StudyRuns:
         """Whether nothing is left to measure, so that its servers need not start."""
         assignment = self.matched(assignment)
         searched = (self.is_searched(assignment, one) for one in assignment.scenarios if one.search)
-        return all(map(self.usable, assignment.trials)) and all(searched)
+        measured = all(map(self.usable, assignment.trials)) and all(searched)
+        return measured and not self.needs_check(assignment)
+
+    def needs_check(self, assignment: Assignment) -> bool:
+        """Whether the answers of a matched assignment are still to be checked."""
+        if not assignment.quality:
+            return False
+        check = QualityCheck(self.results, assignment)
+        return check.file not in self.checked and (self._force or not check.is_finished)
+
+    def has_finished_run(self, assignment: Assignment) -> bool:
+        return assignment.setup in self._by_setup(assignment)
 
     def pending(self, assignments: Iterable[Assignment]) -> Iterator[Assignment]:
         """Those whose servers will be started: they have runs left, and no known problem."""
@@ -143,6 +157,7 @@ class StudyRuns:
 
     def add(self, trial: Trial) -> None:
         folder = self.folder(trial)
+        folder.relabel(trial.deployment)
         self.folders[folder.path.name] = folder
 
     def conclude(self, trial: Trial, attempt: RunFolder) -> RunFolder:

@@ -10,7 +10,9 @@ from pertoken.errors import ServerError
 from pertoken.load.window import SteadyPlan
 from pertoken.measure.jobs import steady_plan
 from pertoken.measure.trial import failed
+from pertoken.records.quality import Replies
 from pertoken.records.run import Run, SearchFacts
+from pertoken.results.answers import Verdict
 from pertoken.results.names import load_label
 from pertoken.spec.study import Scenario
 from pertoken.spec.trial import Trial
@@ -19,6 +21,7 @@ from pertoken.study import host_checks
 from pertoken.study.budget import usd_per_hour
 from pertoken.study.host_session import HostSession
 from pertoken.study.live_load import LiveLoad
+from pertoken.study.quality_check import QualityCheck
 from pertoken.study.schedule import Assignment
 from pertoken.study.search import Search
 from pertoken.study.servers import Servers
@@ -39,7 +42,7 @@ class TrialRunner:
     def run(self) -> None:
         assignment, progress = self._assignment, self._host.progress
         searches = self._searches()
-        with progress.about(str(assignment.deployment)):
+        with progress.about(assignment.label):
             self._note_what_is_stored()
             for start in range(assignment.deployment.starts):
                 for trial in (trial for trial in assignment.trials if trial.start == start):
@@ -50,7 +53,42 @@ class TrialRunner:
                     if start == 0 and search.concluded:
                         self._forget_answer(scenario)
                     search.confirm_answer(start, progress.note)
+                # The check waits for a start that is needed anyway, if there is one.
+                if self._servers or start == assignment.deployment.starts - 1:
+                    self.check_quality()
                 self._stop_servers()
+
+    def check_quality(self) -> Verdict | None:
+        """Check its answers, unless they are stored already. It leaves the servers running.
+
+        None if the study asks for no check, or if there is nothing to judge.
+        """
+        if not self._assignment.quality:
+            return None
+        check = QualityCheck(self._runs.results, self._assignment)
+        check.update()
+        # A variant without a run cannot win, but its rivals need a baseline's answers.
+        useful = check.is_baseline or self._runs.has_finished_run(self._assignment)
+        if useful and self._runs.needs_check(self._assignment):
+            self._ask(check)
+        return check.verdict
+
+    def _ask(self, check: QualityCheck) -> None:
+        stop, replies = self._host.stop, None
+        if not stop.is_set():
+            servers = self._started()
+            error = self._start_error
+            replies = Replies(error=error) if error else servers.check_quality(check.suite)
+        if replies is None or (replies.error and stop.is_set()):
+            self._runs.incomplete = True
+            return
+        check.keep(replies)
+        self._runs.checked.add(check.file)
+        if replies.error:
+            subject = f"{self._host.name}: {self._assignment.label}"
+            self._runs.errors.append(f"{subject}: the quality check failed: {replies.error}")
+        elif verdict := check.verdict:
+            self._host.progress.note(f"quality: {verdict.outcome}")
 
     def _searches(self) -> list[tuple[Scenario, Search]]:
         # Searches for a concurrency come first, because a search for a rate can use their probes.
@@ -119,10 +157,11 @@ class TrialRunner:
     def _attempted(self, trial: Trial, run: Run, attempt: RunFolder, plan: SteadyPlan) -> Run:
         counts = {"start": trial.start, "repeat": trial.repeat}
         which = "".join(f", {name} {count + 1}" for name, count in counts.items() if count)
+        subject = f"{self._assignment.label}, {load_label(trial.load)}{which}"
         try:
             if self._start_error:
                 raise ServerError(self._start_error)
-            with self._host.progress.about(f"{trial.deployment}, {load_label(trial.load)}{which}"):
+            with self._host.progress.about(subject):
                 return self._started().measure(
                     trial, run, attempt, plan, self._baseline_capacity(trial)
                 )

@@ -1,0 +1,1 @@
+"""Asks a server questions, grades its answers and stores them. `results.quality` judges them."""

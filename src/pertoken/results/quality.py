@@ -1,0 +1,111 @@
+"""Gives each trial the verdict of its stored quality check, or says that it needs one."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pertoken import engines
+from pertoken.errors import StoreError
+from pertoken.quality import stored
+from pertoken.records.finding import Finding
+from pertoken.records.quality import StoredCheck
+from pertoken.results import grouped
+from pertoken.results.answers import Verdict, compare
+from pertoken.results.row import Row
+from pertoken.results.trials import RunResult, TrialResult
+
+_FULL_PRECISION = ("auto", "bfloat16", "bf16", "float16", "fp16", "f16", "float32", "f32")
+
+
+class Verdicts:
+    """Judges the checks in results folders, and reads each file once."""
+
+    def __init__(self) -> None:
+        # Why each damaged file was left out.
+        self.skipped: list[str] = []
+        self._baselines = cache(lambda results: list(stored.baselines(results)))
+        self._baseline = cache(lambda file: stored.read(file, StoredCheck))
+        self.of = cache(self._judge)
+
+    def _judge(self, file: Path) -> Verdict | None:
+        """None if there is no such check."""
+        if not file.exists():
+            return None
+        try:
+            check = stored.read(file, StoredCheck)
+            if check.is_baseline:
+                return Verdict("baseline")
+            found = self._baselines(file.parents[1])
+            own = [one for one in found if one[1].baseline == check.baseline]
+            if not own:
+                return Verdict("inconclusive", "Its baseline has not been checked.")
+            nearest, _ = max(own, key=lambda one: (one[1].host == check.host, one[1].date))
+            baseline = self._baseline(nearest)
+        except StoreError as error:
+            self.skipped.append(str(error))
+            return Verdict("inconclusive", "The stored check is damaged.")
+        return compare(baseline.replies, check.replies, baseline.tolerance)
+
+
+def verdicts_of(runs: Sequence[RunResult], skipped: list[str]) -> dict[Path, Verdict]:
+    """By the folder of each run that was checked. A damaged file is added to `skipped`."""
+    judge, verdicts = Verdicts(), {}
+    with_checks = cache(lambda results: (results / stored.FOLDER).is_dir())
+    for one in runs:
+        if with_checks(results := Path(os.path.abspath(one.folder)).parent):  # noqa: PTH100
+            file = stored.check_file(results, one.run.trial, one.run.setup.get("deployment"))
+            if verdict := judge.of(file):
+                verdicts[one.folder] = verdict
+    skipped += dict.fromkeys(judge.skipped)
+    return verdicts
+
+
+def with_quality(
+    trials: Sequence[TrialResult], verdicts: Mapping[Path, Verdict]
+) -> Iterator[TrialResult]:
+    """`verdicts` are by the folder of a run."""
+    families = grouped((trial.row for trial in trials), lambda row: row.family or row.model)
+    for trial in trials:
+        row = trial.row
+        verdict = verdicts.get(trial.folder) if _has_real_answers(row) else None
+        note = _caveat(trial, verdict, families[row.family or row.model])
+        row = replace(row, quality=verdict.outcome) if verdict else row
+        trial = replace(trial, row=row, quality_note=note)
+        if verdict and verdict.outcome == "worse":
+            message = f"Its answers are worse than the baseline's. {verdict.summary}"
+            remedy = "Undo the setting that harms it, or raise the tolerance if that loss is fine."
+            trial = trial.with_findings([Finding("quality-worse", "invalid", message, remedy)])
+        yield trial
+
+
+def _has_real_answers(row: Row) -> bool:
+    return row.source == "measured" and not row.random_weights
+
+
+def _caveat(trial: TrialResult, verdict: Verdict | None, family: Sequence[Row]) -> str:
+    """What the trial must say about its answers if it wins."""
+    if verdict and verdict.outcome == "same":
+        return f"Its answers passed the quality check. {verdict.summary}"
+    if verdict and verdict.outcome == "inconclusive":
+        return f"Its quality check was inconclusive. {verdict.summary}"
+    if verdict or not (losses := " and ".join(_losses(trial, family))):
+        return ""
+    needs = "a study with quality: auto" if _has_real_answers(trial.row) else "a real run"
+    needs = "real weights" if trial.row.random_weights else needs
+    return f"It is lossy ({losses}), and its answers were not checked; that takes {needs}."
+
+
+def _losses(trial: TrialResult, family: Sequence[Row]) -> Iterator[str]:
+    engine, row = engines.of(trial.deployment), trial.row
+    others = (one for one in family if one.quantization != row.quantization)
+    larger = any(
+        not one.quantization or (one.weights_gib or 0) > (row.weights_gib or 0) for one in others
+    )
+    weights = engine.quantization or (larger and row.quantization)
+    if weights and weights.lower() not in _FULL_PRECISION:
+        yield f"{weights} weights"
+    if engine.kv_cache_dtype.lower() not in _FULL_PRECISION:
+        yield f"{engine.kv_cache_dtype} KV cache"
