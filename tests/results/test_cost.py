@@ -91,6 +91,11 @@ def test_owned_hardware_pays_for_its_power_only_while_it_serves():
     assert cost.priced(row(), settings).usd_per_hour == approx(8 + kilowatts * 1.5 * 0.10)
 
 
+def test_a_rental_price_over_an_owned_gpu_pays_no_electricity():
+    settings = from_flags(["h100-sxm=2"]).over(ReportSettings(prices=owned(watts="700")))
+    assert cost.priced(row(), settings).usd_per_hour == 16
+
+
 def test_measured_power_replaces_the_stated(row_of):
     requests = closed_loop()
     priced = row_of(

@@ -149,6 +149,8 @@ def of_traffic(settings: ReportSettings) -> Iterator[str]:
     if sizing := Sizing.of(settings):
         origin = f". {sizing.traffic.origin}" if sizing.traffic.origin else ""
         yield f"Traffic: {fleet_text.traffic_text(sizing.traffic)}{origin}"
+    elif settings.headroom is not None:
+        yield "Headroom: it has no effect, because no traffic was given"
 
 
 def price_lines(trials: Iterable[TrialResult]) -> list[PriceLine]:
@@ -167,5 +169,6 @@ def price_line(charge: Charge) -> PriceLine:
         unit = "per machine-hour" if whole else "per GPU-hour"
     if not (price := charge.price):
         return PriceLine(name, None, unit, "")
-    notes = [price.origin, price.date, "owned, plus electricity" if price.power else None]
+    host = charge.item and charge.host and f"on {charge.host}"
+    notes = [host, price.origin, price.date, "owned, plus electricity" if price.power else None]
     return PriceLine(name, price.usd_per_hour, unit, ", ".join(filter(None, notes)))

@@ -37,22 +37,23 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
     rows = ranking.rows
     answer = Paragraph(ranking.answer, "bold green" if ranking.winner else "bold")
     yield heading(ranking.title, ranking.workload, rows), answer, *map(Paragraph, ranking.caveats)
-    main = tables.known(tables.costs(rows) + tables.throughputs(rows))
-    main += tables.figures(rows, "failed")
+    speeds = tables.known(tables.throughputs(rows)) + tables.figures(rows, "failed")
+    main = tables.known(tables.costs(rows)) + [column._replace(minor=True) for column in speeds]
     main += tables.qualities(rows)
-    fleet = tables.known(tables.fleet(rows))
-    if len(rows) > 1 or not rows[0].valid:
-        # A row's standing goes beside its fleet. Only those that may win have one.
-        [standings] = tables.standings(rows)
-        for part, sized in ((fleet, True), (main, False)):
-            pairs = zip(standings.cells, rows, strict=True)
-            cells = [cell * (bool(row.copies_needed) == sized) for cell, row in pairs]
-            part += tables.known([standings._replace(cells=cells)])
-    parts = [fleet, main] if fleet else [main]
+    standings = tables.known(tables.standings(rows)) if len(rows) > 1 or not rows[0].valid else []
+    keys = tables.identity(ranking, first_number)
     styles = [_STYLES.get(text.standing(row), "") for row in rows]
-    yield [Grid(tables.identity(ranking, first_number), [*parts, tables.latencies(rows)], styles)]
+    # The rows that have a fleet come first.
+    if sized := sum(bool(row.copies_needed) for row in rows):
+        fleet = tables.known(_first(sized, tables.fleet(rows) + standings))
+        yield [Grid(_first(sized, keys), [fleet], styles)]
+    yield [Grid(keys, [main + standings, tables.latencies(rows)], styles)]
     yield [Paragraph(note, "dim") for note in notes.of_table(rows)]
     yield map(Paragraph, notes.of_winner(ranking))
+
+
+def _first(count: int, columns: list[tables.TextColumn]) -> list[tables.TextColumn]:
+    return [column._replace(cells=column.cells[:count]) for column in columns]
 
 
 def _cache(comparison: CacheComparison) -> Iterator[Iterable[RenderableType]]:

@@ -55,6 +55,8 @@ class Charge(Struct, frozen=True, kw_only=True):
     # The key of ReportSettings.prices that gave the price.
     key: str | None = None
     price: Price | None = None
+    # The host, if the price is that host's own.
+    host: str | None = None
     # The number of GPUs, machines or stores, whichever the price is for. The default is GPUs.
     quantity: float | None = None
     # The number of GPUs that this line pays for, which is 0 for a store.
@@ -220,7 +222,9 @@ def _gpu_charge(row: Row, settings: ReportSettings, hardware: Hardware, gpus: Gp
     if price and price.per == "machine":
         on_host = sum(other.count or 0 for other in hardware.gpus)
         quantity = hardware.machines * (count / on_host if count is not None and on_host else 1)
-    charge = Charge(item=gpus.kind, key=key, price=price, quantity=quantity, gpus=count)
+    by_kind = find_price(settings.prices, (), gpus.kind)[0]
+    host = row.host if key != by_kind else None
+    charge = Charge(item=gpus.kind, key=key, price=price, host=host, quantity=quantity, gpus=count)
     all_used = sum(hardware.used_of(other) or 0 for other in hardware.gpus)
     share = used / all_used if used is not None and all_used else 1
     measured = None if row.mean_watts is None else row.mean_watts * share

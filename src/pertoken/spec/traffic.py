@@ -30,7 +30,7 @@ class Traffic(Spec, frozen=True, kw_only=True):
     hourly: tuple[float, ...] = ()
     # Sentences on where the rates came from, if the user did not state them all.
     origin: str | None = None
-    # The mean lengths of a log's requests.
+    # The mean lengths of a log's requests, each at least 1.
     input_tokens: float | None = None
     output_tokens: float | None = None
 
@@ -126,13 +126,15 @@ def _of_rates(texts: dict[str, str], hourly: list[str] | None) -> Traffic:
 def _of_log(path: Path, columns: dict[str, str], model: str | None = None) -> Traffic:
     """Only the figures are kept, so a later report does not need the log."""
     log = request_log.summarize(path, columns, model)
+    means = log.mean_input_tokens, log.mean_output_tokens
+    inputs, outputs = (None if mean is None else max(mean, 1) for mean in means)
     return Traffic(
         peak=log.peak,
         mean=log.mean,
         hourly=log.hourly,
         origin=log.text,
-        input_tokens=log.mean_input_tokens,
-        output_tokens=log.mean_output_tokens,
+        input_tokens=inputs,
+        output_tokens=outputs,
     )
 
 
