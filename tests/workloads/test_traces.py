@@ -3,6 +3,7 @@ import pytest
 from pertoken import workloads
 from pertoken.errors import InputError
 from pertoken.spec.workload import Trace
+from pertoken.workloads import traces
 from pertoken.workloads.prompt import PromptBuilder
 from pertoken.workloads.tokenizer import Tokenizer
 from tests.workloads.samples import common_words, json_lines, take
@@ -111,3 +112,24 @@ def test_published_traces(shared, name, rows, first):
     [prompt] = take(workload, 1)
     assert (prompt.time, prompt.input_tokens, prompt.output_tokens) == first
     assert workloads.kind(workload).size() == rows
+
+
+def test_rows_out_of_order_are_sorted(tmp_path):
+    assert shape(written(tmp_path, BURSTGPT + "0,e,GPT-4,7,7\n"))[:2] == [(0, 7, 7), (5, 47, 18)]
+
+
+def test_a_published_trace_is_read_whole_beforehand_only_if_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(traces, "CHECKED_ROWS", 2)
+    text = BURSTGPT + "0,e,GPT-4,7,7\n"
+    assert "begins with 2 requests" in workloads.kind(written(tmp_path, text)).note
+    with pytest.raises(InputError, match=r"trace:6: earlier than the row above; .*format: log"):
+        shape(written(tmp_path, text))
+    assert shape(written(tmp_path, text, format="log"))[0] == (0, 7, 7)
+
+
+def test_cached_tokens_become_a_shared_prefix(tmp_path):
+    text = "prompt_tokens,completion_tokens,cached_tokens\n90,5,60\n80,5,40\n70,5,\n"
+    first, second, third = take(written(tmp_path, text))
+    assert [(p.time, p.shared_tokens) for p in (first, second)] == [(None, 0), (None, 40)]
+    assert common_words(first.content, second.content) in (40, 41)
+    assert common_words(first.content, third.content) < 4

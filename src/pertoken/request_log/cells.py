@@ -24,8 +24,9 @@ _CLOCK = re.compile(r"(\d\d?)(:[\d:.,]+)\s*(?:([AP])M)?\s*(.*)", re.ASCII | re.I
 # Formats with the month's name: NGINX's, HTTP's, and those of spreadsheets and dashboards.
 _NAMED_MONTHS = (
     *("%d/%b/%Y:%H:%M:%S %z", "%a, %d %b %Y %H:%M:%S GMT"),
-    *("%d %b %Y %H:%M:%S", "%b %d, %Y %H:%M:%S", "%b %d, %Y @ %H:%M:%S.%f"),
+    *("%d %b %Y %H:%M:%S", "%b %d, %Y %H:%M:%S", "%b %d, %Y @ %H:%M:%S"),
 )
+_PATTERNS = [named + fraction for named in _NAMED_MONTHS for fraction in ("", ".%f")]
 
 
 def is_blank(cell: Any) -> bool:
@@ -79,6 +80,8 @@ class Clock:
             zone: tzinfo | None = UTC if _UNIX_TIMES[0] < seconds < _UNIX_TIMES[1] else None
         else:
             moment = self._moment(text)
+            if not (self._style or self._pattern) and len(text) <= len("2023-11-16"):
+                raise InputError(f'"{text}" has no time of day; name a column that has, in columns')
             style = "zoned" if moment.tzinfo or self._zone else "local"
             # Read in this machine's zone, an hour of the log could be lost to daylight saving.
             zone = moment.tzinfo or self._zone or UTC
@@ -106,7 +109,7 @@ class Clock:
                 return datetime.fromisoformat(text)
             with suppress(ValueError):
                 return datetime.fromisoformat(self._as_iso(text))
-        for pattern in [self._pattern] if self._pattern else _NAMED_MONTHS:
+        for pattern in [self._pattern] if self._pattern else _PATTERNS:
             with suppress(ValueError, re.error):
                 return datetime.strptime(text, pattern)
         like = self._pattern or "2023-11-16 18:15:46.68, or give columns: {time_format: PATTERN}"
@@ -123,7 +126,7 @@ class Clock:
             year, day = day, year
             if not self._is_day_first(day, month, date[2], text):
                 month, day = day, month
-        zone = re.sub(r"^(UTC|GMT)| ?UTC$", "", zone) or zone[:3].replace("UTC", "Z")
+        zone = re.sub(r"^(UTC|GMT)|(?<=\d) [A-Z]+$", "", zone) or zone[:3].replace("UTC", "Z")
         if zone.isalpha() and zone not in ("Z", "GMT"):
             # CST, IST and others each name several zones.
             if not self._zone:

@@ -22,7 +22,8 @@ _USUAL = {
         for names in (
             _STARTS,
             "(?:request)?(?:timestamp|createdat|created|datetime)|ts|eventtime|timegenerated",
-            f"time|unixtime|epoch|date|{_IN}(?:created|timestamp)",
+            "time|unixtime|epoch",
+            f"date|{_IN}(?:created|timestamp)",
         )
     ],
     "input_tokens": [
@@ -39,6 +40,8 @@ _USUAL = {
         f"{_IN}(?:promptcachehittokens|cacheread(?:input)?tokens)",
     ],
     "cache_write_tokens": [f"{_IN}cache(?:creation|write)(?:input)?tokens"],
+    # Providers also export usage as sums by the hour or day, which must not pass for requests.
+    "requests": ["(?:num|n|total)?(?:model|api)?requests|requestcount"],
     "hash_ids": ["hashids"],
     "model": [f"{_IN}model(?:name|id)?"],
     "status": [f"{_IN}status(?:code)?", "success|ok"],

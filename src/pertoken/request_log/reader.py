@@ -28,7 +28,9 @@ _PUBLISHED = {
 _HEAD_ROWS = 200
 _BLOCK_TOKENS = 512
 _MOST_NAMES = 200
-_FAILED = re.compile(r"[3-5]\d\d\b|false$|.*(fail|err|time.?out|cancel|abort|reject|denied|limit)")
+_FAILED = re.compile(
+    r"[3-5]\d\d\b|false$|.*(fail|err|timed?.?out|cancel|abort|reject|denied|limit)"
+)
 _OTHER_ENDPOINT = re.compile(r"embeddings|moderations|rerank|/(audio|images|models|health|metrics)")
 
 
@@ -171,6 +173,8 @@ class Log:
             return "with totals"
         if not self._has_outcomes:
             return None
+        if "requests" in cells and str(cells["requests"]) != "1":
+            raise InputError("this row sums several requests; export a log with a row for each")
         error = cells.get("error")
         failed = error and str(error).lower() not in ("0", "false", "no")
         status = "status" in cells and _FAILED.match(str(cells["status"])[:80].lower())
