@@ -104,3 +104,16 @@ def test_a_server_that_is_down_is_unknown():
             engine.describe(f"http://127.0.0.1:{closed.getsockname()[1]}", Access())
             == EngineFacts()
         )
+
+
+def test_the_acceptance_length_of_a_server_is_the_mean_of_the_ranks_that_speculated():
+    lines = (f'sglang:spec_accept_length{{dp_rank="{n}"}} {v}' for n, v in enumerate((2, 3, 0)))
+    assert engine.sample_fields("\n".join(lines)) == {"acceptance_length": 2.5}
+
+
+def test_vllm_counts_drafts_and_accepted_tokens_once():
+    text = """vllm:spec_decode_num_drafts_total{engine="0"} 39.0
+vllm:spec_decode_num_draft_tokens_total{engine="0"} 117.0
+vllm:spec_decode_num_accepted_tokens_total{engine="0"} 5.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="0"} 4.0"""
+    assert engine.sample_fields(text) == {"drafts": 39, "accepted_tokens": 5}

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pertoken.engines.base import Engine
 from pertoken.errors import InputError
 from pertoken.files import GIB, MIB
 from pertoken.planner import checkpoint
+from pertoken.planner.architectures import Config, expert_count
 from pertoken.records.run import ModelFacts
 
 _SMALL_FILE = re.compile(r"[^/]*\.(json|txt|model(\.v\w+)?|jinja|tiktoken|py)")
@@ -74,13 +76,15 @@ def fetch(engine: Engine, progress: Callable[[str], None]) -> FetchedModel:
     weights = [folder / file for file in engine.weight_files(list(hub.sizes_on_disk(path)))]
     if converted := engine.converted(folder, weights, progress):
         weights, quantization = converted
-        path = weights[0]
+        path, has_experts = weights[0], None
     else:
-        quantization = _quantization(hub.model_config(str(path)), engine)
+        config = hub.model_config(str(path))
+        quantization, has_experts = _quantization(config, engine), _has_experts(config)
     facts = ModelFacts(
         quantization=quantization,
         weights_gib=sum(file.stat().st_size for file in weights) / GIB or None,
         revision=revision,
+        has_experts=has_experts,
         random_weights=engine.random_weights,
         download_mib_per_s=speed,
     )
@@ -148,6 +152,14 @@ def _download(
     fetched = sum((folder / file).stat().st_size for file in missing if (folder / file).exists())
     # A few small files would measure the hub's latency, and not the link's speed.
     return folder, fetched / MIB / (time.monotonic() - started) if fetched > 50 * MIB else None
+
+
+def _has_experts(config: dict[str, Any]) -> bool | None:
+    """Any architecture may be measured, so this reads no more than one key."""
+    whole = Config(config)
+    with suppress(InputError):
+        return expert_count(whole.section("text_config") or whole.section("llm_config") or whole) > 1
+    return None
 
 
 def _quantization(config: dict[str, Any], engine: Engine) -> str | None:

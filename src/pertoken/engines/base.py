@@ -137,6 +137,8 @@ class Engine(ABC):
     planner_flags: ClassVar[dict[str, str]] = {}
     # Flags that turn CUDA graphs off.
     eager_flags: ClassVar[tuple[str, ...]] = ()
+    # Flags that turn speculative decoding on.
+    speculative_flags: ClassVar[tuple[str, ...]] = ()
     # Flags that change its use of memory in ways that the planner does not model.
     memory_flags: ClassVar[tuple[str, ...]] = ()
     # Flags that give the longest request in another way than max_model_len, or may do so.
@@ -352,6 +354,13 @@ class Engine(ABC):
     @property
     def kv_cache_dtype(self) -> str:
         return self.arg("--kv-cache-dtype") or "auto"
+
+    @property
+    def speculates(self) -> bool:
+        # vLLM also takes the keys of a JSON flag one by one, as in --speculative-config.method.
+        names = [flag.lstrip("-") for flag in self.speculative_flags]
+        given = self.stated_flags.items()
+        return any(name.partition(".")[0] in names and text.lower() != "none" for name, text in given)
 
     @property
     def random_weights(self) -> bool:

@@ -75,11 +75,17 @@ class LlamaCpp(GgufEngine):
         ("--host", "--port"): "pertoken picks the address and the ports",
         ("--model", "-m", "--hf-repo", "-hf", "--alias", "-a"): "the key model sets it",
     }
+    speculative_flags = (
+        *("--spec-type", "--spec-default", "--model-draft", "--spec-draft-model"),
+        *("--spec-draft-hf", "--hf-repo-draft", "-hfd", "-hfrd"),
+    )
     owner = "llamacpp"
     metrics = {
         "running": ("llamacpp:requests_processing",),
         "waiting": ("llamacpp:requests_deferred",),
         "kv_usage": ("llamacpp:kv_cache_usage_ratio",),
+        "drafts": ("llamacpp:spec_decode_num_drafts_total",),
+        "accepted_tokens": ("llamacpp:spec_decode_num_accepted_tokens_total",),
         # Its count of prompt tokens leaves out those that it found in its cache.
         "computed_tokens": ("llamacpp:prompt_tokens_total",),
     }

@@ -70,6 +70,7 @@ class Sglang(Engine):
         "max_num_batched_tokens": "--chunked-prefill-size",
         "gpu_memory_utilization": _MEMORY_FLAG,
     }
+    speculative_flags = ("--speculative-algorithm", "--speculative-algo")
     eager_flags = ("--disable-cuda-graph", "--disable-decode-cuda-graph")
     length_flags = ("--context-length", "--json-model-override-args")
     long_length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -84,6 +85,7 @@ class Sglang(Engine):
         "running": ("sglang:num_running_reqs",),
         "waiting": ("sglang:num_queue_reqs",),
         "kv_usage": ("sglang:token_usage",),
+        "acceptance_length": ("sglang:spec_accept_length",),
         "preemptions": ("sglang:num_retracted_requests_total",),
         "prompt_tokens": ("sglang:prompt_tokens_total",),
         "local_hit_tokens": (f"{_CACHED}/device", f"{_CACHED}/total"),

@@ -71,6 +71,7 @@ class TensorRtLlm(Engine):
         "running": ("trtllm_num_requests_running",),
         "waiting": ("trtllm_num_requests_waiting",),
         "kv_usage": ("trtllm_kv_cache_utilization",),
+        "acceptance_length": ("trtllm_spec_decode_acceptance_length",),
         "prompt_tokens": ("trtllm_prompt_tokens_total",),
         "local_hit_tokens": ("trtllm_prompt_cached_tokens_total",),
     }

@@ -84,6 +84,7 @@ class Vllm(Engine):
         "max_num_batched_tokens": "--max-num-batched-tokens",
         "gpu_memory_utilization": "--gpu-memory-utilization",
     }
+    speculative_flags = ("--speculative-config", "--spec-method", "--spec-model")
     eager_flags = ("--enforce-eager",)
     length_flags: ClassVar[tuple[str, ...]] = (
         *("--max-model-len", "--hf-overrides", "--rope-scaling", "--config"),
@@ -105,6 +106,8 @@ class Vllm(Engine):
         "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         "preemptions": ("vllm:num_preemptions_total",),
         "prompt_tokens": ("vllm:prompt_tokens_total",),
+        "drafts": ("vllm:spec_decode_num_drafts_total",),
+        "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
         "computed_tokens": (f"{_BY_SOURCE}/local_compute",),
         "local_hit_tokens": (f"{_BY_SOURCE}/local_cache_hit", "vllm:prefix_cache_hits_total"),
         "external_hit_tokens": (

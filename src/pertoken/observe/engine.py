@@ -18,6 +18,8 @@ from pertoken.records.run import EngineFacts
 # A server that pertoken did not start may be any engine, so every engine's metrics are read.
 _SERIES = [item for engine in engines.ENGINES.values() for item in engine.metrics.items()]
 _NAMES = {name.partition("/")[0] for _, names in _SERIES for name in names}
+_AVERAGED = ("kv_usage", "acceptance_length")
+_LENGTH_GAUGES = {name for field, names in _SERIES if field == "acceptance_length" for name in names}
 _WANTED_LINE = re.compile(rf"^(?:{'|'.join(_NAMES)})[{{ \t].{{1,8192}}$", re.M)
 
 
@@ -48,11 +50,13 @@ def sample_fields(metrics: str) -> dict[str, float]:
         # Each stage of SGLang's pipeline reports the same requests.
         if labels.get("pp_rank", "0") != "0":
             continue
+        if name in _LENGTH_GAUGES and not value:  # This rank has not speculated.
+            continue
         series[name].append(value)
         series[f"{name}/{labels.get('source') or labels.get('cache_source')}"].append(value)
     # With data parallelism, one server has a series for each of its engine cores.
     return {
-        field: fmean(values) if field == "kv_usage" else math.fsum(values)
+        field: fmean(values) if field in _AVERAGED else math.fsum(values)
         for field, names in _SERIES
         if field != "info" and (values := next((series[n] for n in names if n in series), None))
     }

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One line of engine.jsonl. The last six are counters since the replica started."""
+    """One line of engine.jsonl. Those from `preemptions` on are counters since the start."""
 
     time: float
     replica: str
@@ -13,11 +13,16 @@ class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     running: float | None = None
     waiting: float | None = None
     kv_usage: float | None = None
+    # Of speculative decoding, over the engine's last few steps, if it has no counters for that.
+    acceptance_length: float | None = None
     preemptions: float | None = None
     prompt_tokens: float | None = None
     computed_tokens: float | None = None
     local_hit_tokens: float | None = None
     external_hit_tokens: float | None = None
+    # Of speculative decoding: the steps of a request that had a draft, and the tokens accepted.
+    drafts: float | None = None
+    accepted_tokens: float | None = None
     # For how long the simulator has been behind its own schedule.
     late_seconds: float | None = None
 

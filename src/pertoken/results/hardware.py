@@ -23,6 +23,8 @@ EngineCounter = Literal[
     "computed_tokens",
     "local_hit_tokens",
     "external_hit_tokens",
+    "drafts",
+    "accepted_tokens",
     "late_seconds",
 ]
 
@@ -142,16 +144,16 @@ def findings(
     host_samples: Sequence[HostSample],
 ) -> list[Finding]:
     found = [*_declared(run), *_kv_exhausted(run, engine_samples)]
-    found += _simulator_starved(run, engine_samples, _within(run, host_samples))
+    found += _simulator_starved(run, engine_samples, within(run, host_samples))
     cards = _by(gpu_samples, lambda sample: sample.gpu)
     for uuid, card in cards.items():
-        name, measured = _name(run, uuid), _within(run, card)
+        name, measured = _name(run, uuid), within(run, card)
         found += _errors(name, card)
         for check in (_throttled, _link, _shared):
             found += check(name, measured)
     # Every GPU's samples list the errors of the NVSwitches that they share.
     found += _xids("", [x for sample in gpu_samples for x in sample.logged_xids if x.switch])
-    return [*found, *_idle(run, cards.values(), engine_samples, _within(run, host_samples))]
+    return [*found, *_idle(run, cards.values(), engine_samples, within(run, host_samples))]
 
 
 def _declared(run: Run) -> Iterator[Finding]:
@@ -189,7 +191,7 @@ def _listed(counts: Mapping[str, int | None]) -> str:
 
 def _kv_exhausted(run: Run, samples: Sequence[EngineSample]) -> Iterator[Finding]:
     if preemptions := sum((counter_growth(run, samples, "preemptions") or {}).values()):
-        peak = max((sample.kv_usage or 0 for sample in _within(run, samples)), default=0)
+        peak = max((sample.kv_usage or 0 for sample in within(run, samples)), default=0)
         seen = f" (its use peaked at {peak:.0%})" if peak >= _BUSY else ""
         yield Finding(
             "kv-exhausted",
@@ -282,7 +284,7 @@ def _idle(
     engines: Sequence[EngineSample],
     hosts: list[HostSample],
 ) -> Iterator[Finding]:
-    means = [_mean(_within(run, card, _UTILIZATION_LAG), lambda s: s.utilization) for card in cards]
+    means = [_mean(within(run, card, _UTILIZATION_LAG), lambda s: s.utilization) for card in cards]
     busiest = max((mean for mean in means if mean is not None), default=1.0)
     if busiest >= _IDLE_BELOW or not _always_had_work(run, engines):
         return
@@ -319,7 +321,7 @@ def _always_had_work(run: Run, engines: Sequence[EngineSample]) -> bool:
         return False
     if deployment.pipeline_parallel > 1 or deployment.roles:
         return False
-    if running := [s.running > 0 for s in _within(run, engines) if s.running is not None]:
+    if running := [s.running > 0 for s in within(run, engines) if s.running is not None]:
         return fmean(running) >= _BUSY
     return not load.paced
 
@@ -337,7 +339,7 @@ def _by(samples: Iterable[Sample], key: Callable[[Sample], str]) -> dict[str, li
     return grouped(sorted(samples, key=lambda sample: sample.time), key)
 
 
-def _within(run: Run, samples: Sequence[Sample], lag: float = 0) -> list[Sample]:
+def within(run: Run, samples: Sequence[Sample], lag: float = 0) -> list[Sample]:
     span = _measured_span(run)
     return [s for s in samples if span and span.start + lag < s.time <= span.end]
 

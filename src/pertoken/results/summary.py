@@ -15,6 +15,7 @@ from pertoken.results import (
     hardware,
     metrics,
     run_findings,
+    speculation,
     stalls,
     steadiness,
 )
@@ -89,6 +90,7 @@ def summarize(run: Run, requests: Iterable[Request], samples: Samples) -> RunSum
     completed = table.completed()
     figures |= cache_hits.hit_rates(run, completed, samples.engine)
     figures |= _energy_figures(hardware.energy(run, samples.gpu), figures)
+    figures["acceptance_length"] = speculation.acceptance_length(run, samples.engine)
     figures["reconnects"] = run.client.reconnects if run.client else None
     for name in ("p99_ttft", "p99_tpot"):
         if interval := details.intervals.get(f"{name}_ms"):
@@ -106,6 +108,7 @@ def summarize(run: Run, requests: Iterable[Request], samples: Samples) -> RunSum
         *run_findings.of_requests(run, row, everything, table, details.requests_per_replica),
         *backlog.findings(run, piled_up),
         *cache_hits.findings(run, row, completed),
+        *speculation.findings(run, row),
         *of_hardware,
     ]
     row = row.with_findings(found)
