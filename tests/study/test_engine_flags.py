@@ -29,6 +29,7 @@ def read(tmp_path):
         ("vllm", "{a1: [1, 2], b1: [x, y]}", [f"--a1 {a} --b1 {b}" for a in "12" for b in "xy"]),
         ("vllm", "[{a1: 1, b1: x}, {a1: [2, 2]}, {}]", ["--a1 1 --b1 x", "--a1 2", ""]),
         ("vllm", "{enforce-eager: [true, false]}", ["--enforce-eager", ""]),
+        ("vllm", "{enforce-eager: [Yes, no]}", ["--enforce-eager", ""]),
         ("vllm", "{enable_prefix_caching: false}", ["--no-enable-prefix-caching"]),
         ("vllm", "{no-enable-prefix-caching: [true, false]}", ["--no-enable-prefix-caching", ""]),
         ("vllm", "{q: [null, fp8]}", ["", "-q fp8"]),
@@ -77,6 +78,12 @@ def test_a_flag_with_its_own_key_moves_there(read):
         (["args: --port 1", "flags: {seed: 1}"], ":3: --port cannot be given in args"),
         (["flags: {tp: [1, 2]}"], ":3: -tp cannot be given in flags, because the key tensor_par"),
         (["flags: {redis-password: abc}"], ":3: --redis-password would put a secret"),
+        (["flags: {enforce-eager}"], ":3: enforce-eager has no value; write true"),
+        (["flags:", "  seed: 1, 2"], ":4: seed has several numbers"),
+        (
+            ["flags: {sc: {num_speculative_tokens: [3, 5]}}"],
+            ":3: num_spec.* give sc a list of maps",
+        ),
         (["flags: {seed: []}"], ":3: seed is an empty list"),
         (["flags: --seed 1"], ':3: flags must be "name: value" pairs'),
         (["flags: [--seed 1, --seed 2]"], ':3: flags must be "name: value" pairs'),
@@ -123,3 +130,18 @@ def test_an_experiments_label_has_its_name_or_what_differs(tmp_path):
     ]
     assert [len(one.notes) for one in experiments] == [0] * 6 + [1]
     assert "differ only in name or family are measured once" in experiments[-1].notes[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "valid"),
+    [
+        ("{traffic: {peak: 40, mean: 18}, headroom: 20%, quality: {tolerance: 1%}}", True),
+        (f"{{traffic: {[1] * 24}, quality: auto}}", True),
+        ("{traffic: {path: log.csv, columns: {time: at}}}", True),
+        ("{traffic: {paek: 40}}", False),
+        ("{quality: {tolerence: 1%}}", False),
+    ],
+)
+def test_the_schema_knows_traffic_and_quality(keys, valid):
+    schema = jsonschema.Draft7Validator(json.loads(schema_text()))
+    assert schema.is_valid({"deployments": ["org/model"]} | yaml.safe_load(keys)) == valid

@@ -158,7 +158,9 @@ def _has_experts(config: dict[str, Any]) -> bool | None:
     """Any architecture may be measured, so this reads no more than one key."""
     whole = Config(config)
     with suppress(InputError):
-        return expert_count(whole.section("text_config") or whole.section("llm_config") or whole) > 1
+        return (
+            expert_count(whole.section("text_config") or whole.section("llm_config") or whole) > 1
+        )
     return None
 
 

@@ -360,7 +360,9 @@ class Engine(ABC):
         # vLLM also takes the keys of a JSON flag one by one, as in --speculative-config.method.
         names = [flag.lstrip("-") for flag in self.speculative_flags]
         given = self.stated_flags.items()
-        return any(name.partition(".")[0] in names and text.lower() != "none" for name, text in given)
+        return any(
+            name.partition(".")[0] in names and text.lower() != "none" for name, text in given
+        )
 
     @property
     def random_weights(self) -> bool:

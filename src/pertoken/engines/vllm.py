@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from pertoken.engines.args import expanded
+from pertoken.engines.args import FlagValue, expanded
 from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch
 from pertoken.engines.reported import GetJson, Metric, token_count
 from pertoken.errors import InputError
@@ -21,6 +21,8 @@ _DATA_PARALLEL_PLACEMENT = (
     *("--data-parallel-address", "--data-parallel-hybrid-lb", "--data-parallel-external-lb"),
     *("--data-parallel-multi-port-external-lb", "-dpl", "-dpn", "-dpr", "-dpa", "-dph", "-dpe"),
 )
+# A list inside a JSON flag is an array. Under these keys, it can only have been meant as an axis.
+_LIKELY_AXES = ("method", "model", "num_speculative_tokens", "prompt_lookup_max", "mode", "backend")
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 _CACHE_CONFIG = "vllm:cache_config_info"
 _LOG_PREFIX = re.compile(
@@ -165,6 +167,14 @@ class Vllm(Engine):
     def environment(self, launch: Launch) -> dict[str, str]:
         own = _NO_TELEMETRY | {"VLLM_HOST_IP": launch.node.address}
         return super().environment(launch) | own | launch.gloo_env
+
+    def flag_words(self, name: str, value: FlagValue) -> tuple[str, ...]:
+        for key, inner in value.items() if isinstance(value, dict) else ():
+            if key in _LIKELY_AXES and isinstance(inner, list):
+                raise InputError(
+                    f"{key} takes one value; to compare several, give {name} a list of maps"
+                )
+        return super().flag_words(name, value)
 
     def planner_options(self) -> EngineOptions:
         options, length = super().planner_options(), expanded(self.arg("--max-model-len") or "")

@@ -19,7 +19,9 @@ from pertoken.records.run import EngineFacts
 _SERIES = [item for engine in engines.ENGINES.values() for item in engine.metrics.items()]
 _NAMES = {name.partition("/")[0] for _, names in _SERIES for name in names}
 _AVERAGED = ("kv_usage", "acceptance_length")
-_LENGTH_GAUGES = {name for field, names in _SERIES if field == "acceptance_length" for name in names}
+_LENGTH_GAUGES = {
+    name for field, names in _SERIES if field == "acceptance_length" for name in names
+}
 _WANTED_LINE = re.compile(rf"^(?:{'|'.join(_NAMES)})[{{ \t].{{1,8192}}$", re.M)
 
 

@@ -41,7 +41,8 @@ def with_flags(deployment: Deployment, choice: FlagChoice) -> Deployment:
             raise node.error(f"{name} is in both args and flags; keep only one")
         if (other := seen.setdefault(engine.spellings(name)[0], name)) != name:
             raise node.error(f"{name} and {other} are the same flag; keep only one")
-        words += engine.flag_words(name, _value(node, name))
+        with node.located():
+            words += engine.flag_words(name, _value(node, name))
     return replace(deployment, args=tuple(words))
 
 
@@ -65,6 +66,12 @@ def _value(node: YamlNode, name: str) -> FlagValue:
         return dict(node.plain())
     if isinstance(node.value, list):
         return [axes.build_one(item, str, name) for item in _options(node, name)]
+    if node.value is None and not node.text:
+        raise node.error(f"{name} has no value; write true for a switch, or null to leave it out")
     if node.value is None or isinstance(node.value, bool):
         return node.value
-    return str(axes.build_one(node, str, name))
+    if re.fullmatch(r"[\d.]+(,? [\d.]+)+", node.text):
+        raise node.error(
+            f"{name} has several numbers; write [1, 2] to compare them, or [[1, 2]] to pass both"
+        )
+    return {"yes": True, "no": False}.get(node.text.lower(), str(axes.build_one(node, str, name)))

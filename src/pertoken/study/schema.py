@@ -10,6 +10,7 @@ from pertoken.spec.host import Host
 from pertoken.spec.load import Load
 from pertoken.spec.quality import Quality
 from pertoken.spec.report_settings import LIMITS, SPEED_LIMIT, ReportSettings
+from pertoken.spec.traffic import HOURS
 from pertoken.spec.workload import Workload
 
 FILE_NAME = "study.schema.json"
@@ -20,6 +21,14 @@ _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 _SECONDS: Schema = {"type": ["string", "integer"], "examples": ["50ms", "2s", "10m"]}
 _FLAGS: Schema = {"type": ["object", "null"], "examples": [{"max-num-seqs": [128, 256]}]}
 _SHARE: Schema = {"type": ["number", "string"], "examples": ["1%"]}
+_RATE: Schema = {"type": ["number", "string"], "examples": [40]}
+_HOURLY: Schema = {"type": "array", "items": _RATE, "minItems": HOURS, "maxItems": HOURS}
+_TRAFFIC = dict.fromkeys(("peak", "mean", "night"), _RATE) | {
+    "hourly": _HOURLY,
+    "path": _TEXT,
+    "columns": {"type": "object"},
+    "model": _SCALAR,
+}
 _SPEED: Schema = {"type": ["number", "string"], "exclusiveMinimum": 0, "examples": [25]}
 
 
@@ -42,6 +51,8 @@ def schema_text() -> str:
         **{name: {} for name in ReportSettings.__struct_fields__},
         "slo": _object(dict.fromkeys(LIMITS, _SECONDS) | {SPEED_LIMIT: _SPEED}),
         "quality": _any(_AUTO, quality),
+        "traffic": _any(_RATE, _HOURLY, _object(_TRAFFIC)),
+        "headroom": _SHARE,
         "bill": {"enum": ["host", "used"]},
     }
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A pertoken study"}
