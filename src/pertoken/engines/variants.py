@@ -1,6 +1,7 @@
 """Makes a variant of a deployment, and says in few words how variants differ."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -47,13 +48,13 @@ def differences(deployments: Sequence[Deployment]) -> list[str]:
 
 def flag_differences(deployments: Sequence[Deployment]) -> list[str]:
     """The same, for the engines' flags alone."""
-    return _labels([_flags(one) for one in deployments])
+    return _labels([_flags(without_secrets(one)) for one in deployments])
 
 
 def checkpoint_names(models: Sequence[str]) -> list[str]:
     """Each model's short name, with its owner or folder only if another has the same."""
-    short = [short_model_name(model) for model in set(models)]
-    return [m if short.count(short_model_name(m)) > 1 else short_model_name(m) for m in models]
+    uses = Counter(map(short_model_name, set(models)))
+    return [m if uses[short_model_name(m)] > 1 else short_model_name(m) for m in models]
 
 
 def _labels(settings: Sequence[_Settings]) -> list[str]:
@@ -71,7 +72,8 @@ def _shortened(key: tuple[str, str], values: list[str | None]) -> list[str | Non
     if key == ("model", ""):
         return [*checkpoint_names([value or "" for value in values])]
     long = sorted({v for v in values if v and (len(v) > _LONGEST_VALUE or not v.isprintable())})
-    return [f"#{long.index(value) + 1}" if value in long else value for value in values]
+    numbers = {value: f"#{number}" for number, value in enumerate(long, 1)}
+    return [value and numbers.get(value, value) for value in values]
 
 
 def _text(heading: str, values: list[str]) -> str:
@@ -80,7 +82,8 @@ def _text(heading: str, values: list[str]) -> str:
 
 
 def _settings(deployment: Deployment) -> _Settings:
-    keys = msgspec.to_builtins(without_secrets(deployment))
+    deployment = without_secrets(deployment)
+    keys = msgspec.to_builtins(deployment)
     usual = msgspec.to_builtins(Deployment(model=""))
     stated = {
         "model": deployment.model,
@@ -94,7 +97,7 @@ def _settings(deployment: Deployment) -> _Settings:
 
 
 def _flags(deployment: Deployment) -> _Settings:
-    values: dict[str, Any] = engines.of(without_secrets(deployment)).stated_flags
+    values: dict[str, Any] = engines.of(deployment).stated_flags
     for name, text in values.items():
         with suppress(ValueError, RecursionError):
             values[name] = (text.startswith("{") and json.loads(text)) or text
