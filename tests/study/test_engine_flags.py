@@ -122,14 +122,15 @@ def test_an_experiments_label_has_its_name_or_what_differs(tmp_path):
           - {model: org/a, tensor_parallel: [1, 2], flags: {seed: 1, max-num-seqs: [null, 8]}}
           - {model: org/b, tensor_parallel: [1, 2], flags: {seed: 1}, name: mine}
           - {model: org/b, flags: {seed: 1}, name: twin}
+          - {model: org/a, name: other}
     """)
     experiments = read_study(tmp_path / "study.yaml").experiments
     assert [one.label for one in experiments] == [
         *("a TP1", "a TP1, max-num-seqs 8", "a TP2", "a TP2, max-num-seqs 8"),
-        *("b TP1, mine", "b TP2, mine", "b TP1, twin"),
+        *("b TP1, mine", "b TP2, mine", "b TP1, twin", "a TP1, other"),
     ]
-    assert [len(one.notes) for one in experiments] == [0] * 6 + [1]
-    assert "differ only in name or family are measured once" in experiments[-1].notes[0]
+    assert [len(one.notes) for one in experiments] == [0] * 6 + [1, 0]
+    assert "differ only in name or family are measured once" in experiments[6].notes[0]
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,7 @@ def _with_twins_noted(experiments: list[Experiment]) -> Iterator[Experiment]:
 
 
 def _with_variants(experiments: list[Experiment]) -> list[Experiment]:
-    for alike in grouped(
-        range(len(experiments)), lambda n: str(experiments[n].deployment)
-    ).values():
+    for alike in grouped(range(len(experiments)), lambda at: experiments[at].label).values():
         texts = variants.differences([experiments[at].deployment for at in alike])
         for at, text in zip(alike, texts, strict=True):
             experiments[at] = replace(experiments[at], variant=text)
