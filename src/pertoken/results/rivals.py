@@ -23,7 +23,8 @@ _EXPECTED = (
         "deployment.args",
         "deployment.model",
     ),
-    *("deployment.balancer", "deployment.kv_cache.", "workload.seed", "workload.path", *_WORK),
+    *("deployment.balancer", "deployment.kv_cache.", "workload.seed", *_WORK),
+    *("workload.path", "workload.text"),
 )
 # A set-up's name shows these. They confuse a verdict only if some hardware lacks the winner's.
 _VARIED = ("checkpoint", "flags")

@@ -1,7 +1,6 @@
 """One host, deployment, workload and load."""
 
 from pathlib import PurePath
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -44,7 +43,6 @@ class Trial(Spec, frozen=True, kw_only=True):
 
     def without_paths(self) -> "Trial":
         """With its workload's file given by name alone, since the digest identifies it."""
-        workload: Any = self.workload
-        if not (self.workload_digest and getattr(workload, "path", None)):
+        if not (self.workload_digest and (file := self.workload.file)):
             return self
-        return replace(self, workload=replace(workload, path=PurePath(workload.path).name))
+        return replace(self, workload=self.workload.with_file(PurePath(file).name))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -56,7 +56,7 @@ def read_study(path: Path) -> Study:
         folder=path.parent.absolute(),
         results=results,
         hosts=hosts,
-        experiments=tuple(_with_variants(list(_with_twins_noted(experiments)))),
+        experiments=tuple(_with_variants([*_with_files_noted(_with_twins_noted(experiments))])),
         report_settings=read_report_settings(
             {key: keys[key] for key in ReportSettings.__struct_fields__ if key in keys}
         ).for_hosts(hosts),
@@ -78,6 +78,19 @@ def _with_twins_noted(experiments: list[Experiment]) -> Iterator[Experiment]:
             elif (first.deployment, first.scenarios) != (one.deployment, own.scenarios):
                 notes[_TWINS.format("a value with a secret's name")] = None
         yield replace(one, notes=tuple(notes))
+
+
+def _with_files_noted(experiments: Iterable[Experiment]) -> Iterator[Experiment]:
+    """The first experiment that sends a file says what was found in it."""
+    seen = set[str]()
+    for one in experiments:
+        kinds = (workloads.kind(scenario.workload) for scenario in one.scenarios)
+        notes = (
+            f"{Path(kind.path).name}: {kind.note}" for kind in kinds if kind.path and kind.note
+        )
+        new = [note for note in dict.fromkeys(notes) if note not in seen]
+        seen.update(new)
+        yield replace(one, notes=(*one.notes, *new))
 
 
 def _with_variants(experiments: list[Experiment]) -> list[Experiment]:
@@ -183,6 +196,7 @@ def _scenarios(workload_node: YamlNode, load_node: YamlNode) -> tuple[Scenario, 
     with workload_node.located():
         for workload in sent:
             workloads.kind(workload).check()
+        sent = [workloads.kind(workload).settled() for workload in sent]
     scenarios: list[Scenario] = []
     for workload, node in itertools.product(sent, _items(load_node)):
         scenarios += _with_loads(workload, node)
