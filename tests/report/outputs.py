@@ -1,6 +1,7 @@
 """The report as a file, and as a terminal shows it."""
 
 import re
+from itertools import takewhile
 
 from rich.console import Console
 
@@ -30,3 +31,9 @@ def markdown_tables(document):
         )
         tables.append([dict(zip(headings, cells, strict=True)) for cells in lines])
     return tables
+
+
+def sheet_lines(sheet):
+    """The lines of a worksheet's table, keyed by its headings. Empty text is None."""
+    headings, *lines = ([None if value == "" else value for value in line] for line in sheet.values)
+    return [dict(zip(headings, line, strict=True)) for line in takewhile(any, lines)]

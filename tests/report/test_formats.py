@@ -26,7 +26,8 @@ def test_names_and_messages_stay_text(hostile, tmp_path):
     book = openpyxl.load_workbook(written(hostile, tmp_path / "a.xlsx"))
     cells = [cell for sheet in book for row in sheet for cell in row if "1+1" in str(cell.value)]
     assert {cell.data_type for cell in cells} == {"s"}
-    assert book.worksheets[2]["D2"].value == "simulated"
+    assert not any("_x001B_" in cell.value for cell in cells)
+    assert book.worksheets[4]["D2"].value == "simulated"
     assert written(hostile, tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -71,7 +71,8 @@ def heading(title: str, detail: str | None, rows: Sequence[Row]) -> str:
 def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     rows = ranking.rows
     yield heading(ranking.title, ranking.workload, rows)
-    yield f"**{escaped(ranking.answer)}** {escaped(' '.join(ranking.caveats))}".strip()
+    yield f"**{escaped(ranking.answer)}**"
+    yield bullets(ranking.caveats)
     costs = tables.costs(rows) + tables.throughputs(rows)
     costs = tables.known(costs + tables.figures(rows, "request_throughput", "duration"))
     parts = [tables.known(tables.fleet(rows)), costs + tables.figures(rows, "failed")]

@@ -25,8 +25,8 @@ _GAIN_KEYS = (
 # These are shown only if some model uses them.
 _RARE_LAYOUT_KEYS = {"pipeline_parallel": 1, "data_parallel": 1, "expert_parallel": False}
 _MODEL_KEYS = (
-    *("quantization", "weights_gib", "engine", "engine_version", "tensor_parallel"),
-    *(*_RARE_LAYOUT_KEYS, "replicas"),
+    *("quantization", "weights_gib", "engine", "engine_version", "engine_args"),
+    *("tensor_parallel", *_RARE_LAYOUT_KEYS, "replicas"),
     *("max_model_len", "max_concurrency", "request_rate", "burst", "basis"),
     *("completed", "failed", "duration", "total_input_tokens", "total_output_tokens"),
     *("request_throughput", "input_throughput", "output_throughput", "total_token_throughput"),
