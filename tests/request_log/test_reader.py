@@ -167,6 +167,11 @@ def test_the_hour_that_daylight_saving_repeats_is_not_folded(log):
     assert [(time - found[0]) / 60 for time in found] == [0, 15, 40, 60, 75, 100, 130]
 
 
+def test_json_lines_under_a_comment_are_not_taken_for_a_table(log):
+    with pytest.raises(InputError, match="log:1: not valid JSON"):
+        log('# Exported today\n{"prompt": "Hello"}\n')
+
+
 def test_any_request_survives_a_csv_cell(tmp_path):
     rng = random.Random(0)
     pieces = ['"', '""', ",", ";", "\n", "\n\n", " ", "é", "{", "word"]

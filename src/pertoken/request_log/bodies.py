@@ -109,7 +109,7 @@ def message(given: Any) -> Message:
         given = {"role": given.get("from", given.get("role", "")), "content": given["value"]}
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError('a message needs a "role", and text as "content"')
-    content, role = given.get("content"), given["role"].lower()
+    content, role = given.get("content"), given["role"].strip().lower()
     calls = given.get("tool_calls") or given.get("function_call") or given.get("refusal")
     if not (isinstance(content, str) or (content and isinstance(content, list)) or calls):
         raise InputError(f'a message needs text as "content"; this one has {", ".join(given)}')

@@ -61,14 +61,14 @@ class Clock:
         self._day_first: bool | None = None
         self._zone = _zone(options["time_zone"]) if "time_zone" in options else None
         self._last = 0.0
-        # How the first time was written: "number", "zoned" or "local".
+        # How the first time was written: "number", "zoned" or "naive".
         self._style: str | None = None
         # The zone in which hours of the day are counted. None if the times are not dates.
         self.zone: tzinfo | None = self._zone
 
     @property
     def zone_name(self) -> str:
-        return "as written" if self._style == "local" else str(self.zone)
+        return "as written" if self._style == "naive" else str(self.zone)
 
     def seconds(self, cell: Any, column: str, usual_unit: float | None = None) -> float:
         """`usual_unit` is that of a published trace with such columns."""
@@ -82,13 +82,13 @@ class Clock:
             moment = self._moment(text)
             if not (self._style or self._pattern) and len(text) <= len("2023-11-16"):
                 raise InputError(f'"{text}" has no time of day; name a column that has, in columns')
-            style = "zoned" if moment.tzinfo or self._zone else "local"
+            style = "zoned" if moment.tzinfo or self._zone else "naive"
             # Read in this machine's zone, an hour of the log could be lost to daylight saving.
             zone = moment.tzinfo or self._zone or UTC
             seconds = self._in_order(moment.replace(tzinfo=zone))
         if not self._style:
             self._style, self.zone = style, self._zone or zone
-        elif style != self._style and "local" in (style, self._style):
+        elif style != self._style and "naive" in (style, self._style):
             raise InputError(
                 f'only some of the times have a zone, as "{text[:40]}" shows. Which zone are the '
                 "others in? Say so with columns: {time_zone: Europe/Paris}"
@@ -98,7 +98,7 @@ class Clock:
 
     def _in_order(self, moment: datetime) -> float:
         """The hour in which daylight saving ends comes twice. Take the one by the row above."""
-        if not self._zone:
+        if not isinstance(self._zone, ZoneInfo):
             return moment.timestamp()
         readings = (moment.replace(fold=fold).timestamp() for fold in (0, 1))
         return min(readings, key=lambda seconds: abs(seconds - self._last))

@@ -12,7 +12,8 @@ from pertoken.errors import InputError
 
 # The line on which a row begins, and its cells by heading.
 Row = tuple[int, dict[str, Any]]
-_JSON_START = re.compile(r'[\s\ufeff]*(\[\s*([{\]]|$)|\{|\[\s*["\d\[])')
+# No line of a CSV file begins like a JSON object, since quotes inside its cells are doubled.
+_JSON = re.compile(r'\A[\s\ufeff]*(\[\s*([{\]["\d]|\Z)|\{)|^\{"[^"]', re.MULTILINE)
 _SAMPLE = 10_000
 
 
@@ -20,7 +21,7 @@ def rows(path: Path, known: Callable[[list[str]], int]) -> Iterator[Row]:
     """`known` counts the headings that the caller knows. It tells a header from a title."""
     # A JSON array may be one line of any length.
     with files.opened(path, files.STREAM_LIMIT) as file:
-        is_json = _JSON_START.match(files.plain(file.read(_SAMPLE)))
+        is_json = _JSON.search(files.plain(file.read(_SAMPLE)))
     return json_rows(path) if is_json else _csv_rows(path, known)
 
 

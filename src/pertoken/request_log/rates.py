@@ -64,7 +64,7 @@ class Arrivals:
             seconds_by[hour % 24] += seconds
         known = {hour: requests_by[hour] / total for hour, total in enumerate(seconds_by) if total}
         hourly = tuple(known.get(hour, fmean(known.values())) for hour in range(24))
-        began = datetime.fromtimestamp(-busiest * _HOUR, UTC)
+        began = datetime.fromtimestamp(-busiest * _HOUR - shift, zone or UTC)
         return Rates(hourly, peak, began, len(known))
 
     def _covered(self, counts: Counter[int], shift: float) -> dict[int, float]:
