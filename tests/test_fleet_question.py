@@ -74,6 +74,7 @@ def test_plan_answers_it(command, tmp_path):
     assert (settings.traffic.mean, settings.api_price(MODEL).output) == (approx(24), 0.59)
 
 
+@pytest.mark.real(uses="two simulated hosts in real time")
 def test_a_rehearsal_of_the_packaged_study_answers_it(pertoken, tmp_path):
     """A fixed rate takes the place of the search, and no pause of this machine misses the SLO."""
     study = yaml.safe_load(EXAMPLES["fleet"].read_text())
