@@ -1,6 +1,6 @@
 """What a run's hardware costs per hour, and what its tokens cost per million.
 
-The page's pricing.js and the workbook's formulas repeat this arithmetic. Tests hold them to it.
+The page's cost.js and the workbook's formulas repeat this arithmetic. Tests hold them to it.
 """
 
 from collections.abc import Iterator
