@@ -15,7 +15,7 @@ from pertoken.spec.host import Host, Slurm
 from pertoken.spec.load import Load
 from pertoken.spec.workload import Workload
 from pertoken.study.reader import KEYS, read_study
-from tests.results.builder import store_run, trial
+from tests.results.builder import closed_loop, store_run, trial
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -45,9 +45,13 @@ def test_a_study_reads(text, tmp_path):
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store_run(Path("results/demo"), trial("cpu"))
+    cheaper_but_slow = closed_loop(concurrency=60, ttft=3)
+    store_run(Path("results/demo"), trial("cpu", concurrency=60), cheaper_but_slow)
     (code,), names = blocks("python"), {}
     exec(code, names)
-    assert names["best"].usd_per_hour == 0.05
+    assert min(names["rows"], key=lambda row: row.usd_per_million_output).meets_slo is False
+    # 4 users send 4 / 0.3 s requests a second, so a peak of 40 × 1.2 needs 4 copies.
+    assert names["best"].usd_per_month == pytest.approx(4 * 0.05 * 730)
 
 
 def test_every_key_of_a_study_is_named():

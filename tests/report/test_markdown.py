@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from pertoken.results.loader import load_results
 from pertoken.spec.report_settings import from_flags
@@ -37,3 +38,15 @@ def test_rows_are_numbered_through_the_document(priced, tmp_path):
     assert [line["#"] for line in lines if "5090" in line["Set-up"]][::4] == ["9", "21"]
     assert "#9–12, #21–24: There is no price for RTX 5090." in document
     assert document.count("A model suits the hardware") == 1
+
+
+def test_quality_and_acceptance_length_are_shown_only_where_a_row_has_them(priced, tmp_path):
+    results = priced()
+    first, *rest = (ranking := results.rankings[0]).trials
+    first = replace(first, row=replace(first.row, quality="same", acceptance_length=2.5))
+    rankings = [replace(ranking, trials=[first, *rest]), results.rankings[1]]
+    document = written(replace(results, rankings=rankings), tmp_path / "a.md").read_text("utf-8")
+    costs, latencies, *others = markdown_tables(document)[:4]
+    assert [line["Quality"] for line in costs[:2]] == ["same", "–"]
+    assert [line["Acceptance length"] for line in latencies[:2]] == ["2.50", "–"]
+    assert not {"Quality", "Acceptance length"} & {title for table in others for title in table[0]}

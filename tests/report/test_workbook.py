@@ -207,8 +207,8 @@ def test_two_hosts_with_one_gpu_have_a_price_each(tmp_path):
     book = values(
         written(load_results([tmp_path], from_flags(["east=2", "west=2"])), tmp_path / "a.xlsx")
     )
-    names = [line["Item"] for line in sheet_lines(book["Prices"])]
-    assert names == ["H200 on east", "H200 on west", "API", "API"]
+    lines = [(line["Item"], line["Source"]) for line in sheet_lines(book["Prices"])]
+    assert lines[:2] == [("H200", "on east"), ("H200", "on west")]
 
 
 def test_it_says_which_rows_may_win(searches, tmp_path):

@@ -1,6 +1,5 @@
 """The two sheets that a reader edits: the prices and the traffic."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from pertoken.report import notes, text
 from pertoken.report.workbook.formulas import PriceCells, is_owned
 from pertoken.report.workbook.sheet import USD, Cell, Heading, Sheet
 from pertoken.results import grouped
-from pertoken.results.cost import Charge
 from pertoken.results.fleet import HEADROOM
 from pertoken.results.trials import TrialResult
 from pertoken.spec.report_settings import ApiPrice
@@ -38,20 +36,15 @@ class PriceSheet:
     """It has a line for each price that the trials use or lack."""
 
     def __init__(self, workbook: Any, trials: Sequence[TrialResult]) -> None:
-        uses = [(t.row.host, c) for t in trials for c in t.bill.charges if c.item or c.price]
-        owned = any(is_owned(charge) for _, charge in uses)
+        owned = {notes.price_line(c) for t in trials for c in t.bill.charges if is_owned(c)}
         sheet = Sheet(workbook, PRICES, _PRICE_HEADINGS if owned else _PRICE_HEADINGS[:-1])
-        lines = grouped(uses, lambda use: _identity(use[1]))
-        namesakes = Counter(line.name for line, _ in lines)
-        self._hardware: dict[tuple[notes.PriceLine, str | None], PriceCells] = {}
-        for (line, key), own in sorted(lines.items(), key=lambda item: item[0][0].name.lower()):
+        self._hardware: dict[notes.PriceLine, PriceCells] = {}
+        for line in notes.price_lines(trials):
             usd, row = line.usd_per_hour, sheet.row + 1
-            hosts = namesakes[line.name] > 1 and text.some((host for host, _ in own if host), 2)
-            name = f"{line.name} on {hosts}" if hosts else line.name
             # As with --price, a price that is typed over an owned GPU's is a rent.
             flag = Cell("yes", f'IF(B{row}={usd!r},"yes","no")', accepts=_YES_OR_NO)
-            sheet.append([name, _price(usd), line.unit, line.note, *[flag] * is_owned(own[0][1])])
-            self._hardware[line, key] = PriceCells(f"{PRICES}!$B${row}", f"{PRICES}!$E${row}")
+            sheet.append([line.name, _price(usd), line.unit, line.note, *[flag] * (line in owned)])
+            self._hardware[line] = PriceCells(f"{PRICES}!$B${row}", f"{PRICES}!$E${row}")
         self._apis: dict[ApiPrice | None, list[str]] = {}
         for api, same in (apis := grouped(trials, _api_price)).items():
             models = text.some((trial.row.model or "an unknown model" for trial in same), 2)
@@ -63,7 +56,7 @@ class PriceSheet:
                 self._apis.setdefault(api, []).append(f"{PRICES}!$B${sheet.row}")
 
     def of_charges(self, trial: TrialResult) -> list[PriceCells | None]:
-        return [self._hardware.get(_identity(charge)) for charge in trial.bill.charges]
+        return [self._hardware.get(notes.price_line(charge)) for charge in trial.bill.charges]
 
     def of_api(self, trial: TrialResult) -> list[str]:
         """The cells of the API's input and output prices."""
@@ -121,11 +114,6 @@ def add_traffic(workbook: Any, traffic: Traffic | None, headroom: float | None) 
         cell = Cell(rate, f"N(PeakRate)*{rate / traffic.peak!r}", _RATE)
         sheet.append([f"{hour:02}:00, requests/s", cell, None if hour else traffic.origin])
     workbook.define_name("HourlyRates", f"={TRAFFIC}!$B${first}:$B${sheet.row}")
-
-
-def _identity(charge: Charge) -> tuple[notes.PriceLine, str | None]:
-    """Two hosts that have prices of their own get a line each, even if the amounts are equal."""
-    return notes.price_line(charge), charge.key
 
 
 def _price(usd: float | None) -> Cell:
