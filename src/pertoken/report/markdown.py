@@ -75,10 +75,13 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     yield bullets(ranking.caveats)
     costs = tables.costs(rows) + tables.throughputs(rows)
     costs = tables.known(costs + tables.figures(rows, "request_throughput", "duration"))
-    parts = [tables.known(tables.fleet(rows)), costs + tables.figures(rows, "failed")]
-    first, *others = filter(None, [*parts, tables.latencies(rows)])
-    first += tables.qualities(rows) + tables.known(tables.standings(rows))
-    yield from (table(tables.identity(ranking, first_number) + part) for part in [first, *others])
+    keys, standings = tables.identity(ranking, first_number), tables.known(tables.standings(rows))
+    # The rows that have a fleet come first.
+    if sized := sum(bool(row.copies_needed) for row in rows):
+        yield table(tables.known(tables.top(sized, keys + tables.fleet(rows) + standings)))
+    yield table(keys + costs + tables.figures(rows, "failed") + tables.qualities(rows) + standings)
+    if latencies := tables.latencies(rows):
+        yield table(keys + latencies)
     yield escaped(" ".join(notes.of_table(rows)))
     yield escaped(" ".join(notes.of_winner(ranking)))
 

@@ -89,6 +89,11 @@ def known(columns: Sequence[TextColumn]) -> list[TextColumn]:
     return [column for column in columns if set(column.cells) - {UNKNOWN, ""}]
 
 
+def top(count: int, columns: Sequence[TextColumn]) -> list[TextColumn]:
+    """The first rows of a table."""
+    return [column._replace(cells=column.cells[:count]) for column in columns]
+
+
 def costs(rows: Sequence[Row]) -> list[TextColumn]:
     return figures(rows, *THROUGHPUT_OF)
 
