@@ -9,6 +9,7 @@ from pertoken import store
 from pertoken.errors import InputError
 from pertoken.study.reader import read_study
 from pertoken.study.schema import schema_text
+from tests.lab import TINY
 
 
 @pytest.fixture
@@ -146,3 +147,36 @@ def test_an_experiments_label_has_its_name_or_what_differs(tmp_path):
 def test_the_schema_knows_traffic_and_quality(keys, valid):
     schema = jsonschema.Draft7Validator(json.loads(schema_text()))
     assert schema.is_valid({"deployments": ["org/model"]} | yaml.safe_load(keys)) == valid
+
+
+def test_a_logs_summary_is_noted_once(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "timestamp,input_tokens,output_tokens\n1798000001,9,2\n1798000002,9,2\n"
+    )
+    (tmp_path / "study.yaml").write_text("""
+        deployments: [{model: org/a, flags: {seed: [1, 2]}}]
+        workload: {kind: trace, path: log.csv}
+    """)
+    first, second = read_study(tmp_path / "study.yaml").experiments
+    assert ([note.partition(":")[0] for note in first.notes], second.notes) == (["log.csv"], ())
+
+
+def test_variants_are_labelled_as_they_run_and_renamed_without_a_new_run(lab):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "model_type": "mixtral"}
+    (lab.folder / "tiny/config.json").write_text(json.dumps(TINY | experts))
+    study = """
+        hosts: {box: {gpu: h100, gpu_count: 1}}
+        deployments: [{model: tiny, engine: sim, balancer: direct, flags: {max-num-seqs: [1, 4]}}]
+        workload: {input_tokens: 8, output_tokens: 2}
+        load: {concurrency: 2, requests: 4}
+    """
+    lab.write(study)
+    before = lab.run()
+    assert "tiny 1×TP1, max-num-seqs 4, concurrency 2" in lab.said
+    assert "synthetic-prompts" in json.dumps(before[0]["findings"])
+    lab.write(study.replace("model: tiny", "model: tiny, name: mine, family: Tiny"))
+    after = lab.run()
+    assert [(row["id"], row["date"]) for row in after] == [(r["id"], r["date"]) for r in before]
+    assert [(row["name"], row["family"], row["engine_args"]) for row in after] == [
+        (f"mine, max-num-seqs {n}", "Tiny", f"--max-num-seqs {n}") for n in (1, 4)
+    ]
