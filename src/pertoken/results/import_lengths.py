@@ -22,12 +22,12 @@ _WIDEST_TOLERANCE = 0.25
 
 
 def with_shared_lengths(runs: Sequence["RunResult"]) -> list["RunResult"]:
-    """Give each such run the label of the largest run of its model that had similar lengths."""
+    """Give each such run the label of the largest run of its family that had similar lengths."""
     unstated = (run for run in runs if _dataset(run) and run.figures.mean_input_tokens)
     labels = {}
-    for of_model in grouped(unstated, lambda run: run.figures.model).values():
+    for of_family in grouped(unstated, lambda run: run.run.trial.deployment.family_key).values():
         leaders: dict[str, RunResult] = {}
-        for run in sorted(of_model, key=_precedence):
+        for run in sorted(of_family, key=_precedence):
             label = next((text for text, leader in leaders.items() if _alike(leader, run)), None)
             if label is None:
                 label = _new_label(run, leaders)
