@@ -13,6 +13,7 @@ from pertoken.load.job import Job
 from pertoken.load.request import PreparedRequest, prepare
 from pertoken.load.window import SteadyPlan, opening_output
 from pertoken.spec.load import Load, Ramp
+from pertoken.workloads.base import NO_TIMES
 from pertoken.workloads.prompt import Prompt
 
 # No socket is read while a prompt is built, so prompts slower than this are built before the start.
@@ -112,10 +113,7 @@ def scheduled_requests(
 
 def _trace_time(prompt: Prompt) -> float:
     if prompt.time is None:
-        raise InputError(
-            "arrivals: trace needs a workload of kind trace, with a column of times and without "
-            "shuffle; otherwise give a rate"
-        )
+        raise InputError(NO_TIMES)
     return prompt.time
 
 

@@ -16,6 +16,10 @@ from pertoken.workloads.prompt import Prompt, PromptBuilder
 W = TypeVar("W", bound=Workload)
 # How many rows of a file stand for all of them in an estimate.
 SAMPLED_ROWS = 1000
+NO_TIMES = (
+    "a replay at recorded times needs a workload of kind trace, with a column of times and without "
+    "shuffle; otherwise give a rate"
+)
 
 
 class WorkloadKind(ABC, Generic[W]):
@@ -66,6 +70,10 @@ class WorkloadKind(ABC, Generic[W]):
                 "a steady load needs a workload that never runs out: random prompts, a dataset "
                 "with oversample, or a trace with shuffle"
             )
+
+    def check_timed(self) -> None:
+        if self.recorded_seconds(1) is None:
+            raise InputError(NO_TIMES)
 
     def max_concurrency(self) -> int | None:
         """The most requests that can be in flight at once, if the workload limits that."""

@@ -115,21 +115,21 @@ def how_sent(found: Survey, output_tokens: int | None = None) -> Iterator[str]:
     rows = found.rows_with
 
     def some(trait: str) -> str:
-        return "the rows" if rows[trait] == found.rows else f"{rows[trait]:,} of the rows"
+        return "every row" if rows[trait] == found.rows else f"{rows[trait]:,} of the rows"
 
     if rows["chat"]:
-        yield "All are sent to the chat endpoint."
+        yield "The requests are sent to the chat endpoint."
     if rows["text"] and rows["lengths_only"]:
-        yield f"For {some('lengths_only')}, which have no text, made-up words are sent."
+        yield f"There is no text in {some('lengths_only')}, so made-up words are sent for those."
     if rows["cut_text"]:
         yield (
-            f"The text of {some('cut_text')} is too short for their recorded tokens, as if it was "
+            f"The text of {some('cut_text')} is too short for the recorded tokens, as if it was "
             "cut. To send made-up words of those lengths, give kind: trace and send: lengths."
         )
     if rows["own_end"] and not output_tokens:
         yield (
-            f"For {some('own_end')}, the model ends the reply, within max_tokens; "
-            "with random weights it may never end sooner."
+            f"The model decides the reply's length for {some('own_end')}, up to max_tokens, "
+            "so measure with real weights."
         )
     if rows["no_length"] and not output_tokens:
-        yield f"For {some('no_length')}, which give no reply length, it is {DEFAULT_OUTPUT} tokens."
+        yield f"The reply's length defaults to {DEFAULT_OUTPUT} tokens for {some('no_length')}."
