@@ -101,6 +101,32 @@ def test_rows_that_are_no_served_request_are_counted_by_reason(log):
     assert found.skipped == {"failed": 6, "blank": 4, "of other models": 1, "of other endpoints": 1}
 
 
+def test_an_access_log_counts_only_calls_to_the_model(log):
+    calls = ["GET /health", "GET /v1/models", "POST /v1/completions", "POST /v2/models/m/generate"]
+    rows = "".join(f"{NOON},{call} HTTP/1.1,{ok}\n" for call in calls for ok in (0, 1))
+    found = log(f"time,request,success\n{rows}")
+    assert (len(list(found)), found.skipped) == (2, {"of other endpoints": 4, "failed": 2})
+
+
+def test_a_gateways_row_without_a_body_is_blank(log):
+    found = log([{"ts": NOON, "request": body} for body in (None, {"prompt": "See /health"}, {})])
+    assert (len(list(found)), found.skipped) == (1, {"blank": 2})
+
+
+def test_a_column_of_errors_may_first_appear_late(log):
+    rows = [{"ts": NOON}] * 300
+    assert len(list(log([*rows, {"ts": NOON, "oops": "x"}], error="oops"))) == 300
+    with pytest.raises(InputError, match='no column "oops"'):
+        list(log(rows, error="oops"))
+
+
+def test_counts_under_the_heading_prompt_are_not_sent_as_text(log):
+    text = f"time,prompt,completion\n{NOON},30,4"
+    with pytest.raises(InputError, match="holds numbers, not text"):
+        log(text)
+    assert shape(log(text, input_tokens="prompt", output_tokens="completion")) == [(0, 30, 4)]
+
+
 def test_a_file_of_prompts_may_have_any_other_column_and_any_text(log):
     rows = [{"prompt": "Mend this", "error": "TypeError", "status": "failed"}, {"prompt": "None"}]
     assert [row.body.text for row in log(rows)] == ["Mend this", "None"]

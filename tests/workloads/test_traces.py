@@ -133,3 +133,10 @@ def test_cached_tokens_become_a_shared_prefix(tmp_path):
     assert [(p.time, p.shared_tokens) for p in (first, second)] == [(None, 0), (None, 40)]
     assert common_words(first.content, second.content) in (40, 41)
     assert common_words(first.content, third.content) < 4
+
+
+def test_only_a_trace_with_times_can_be_replayed_at_them(tmp_path):
+    workloads.kind(written(tmp_path, AZURE)).check_timed()
+    for text, shuffle in [(AZURE, True), ("prompt_tokens,completion_tokens\n5,5", False)]:
+        with pytest.raises(InputError, match="with a column of times and without shuffle"):
+            workloads.kind(written(tmp_path, text, shuffle=shuffle)).check_timed()

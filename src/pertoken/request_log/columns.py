@@ -44,9 +44,10 @@ _USUAL = {
     "requests": ["(?:num|n|total)?(?:model|api)?requests|requestcount"],
     "hash_ids": ["hashids"],
     "model": [f"{_IN}model(?:name|id)?"],
-    "status": [f"{_IN}status(?:code)?", "success|ok"],
+    "status": [f"{_IN}status(?:code)?"],
+    "success": ["(?:is)?success(?:ful)?|ok"],
     "error": [f"{_IN}(?:error(?:message|code|type)?|exception|failed)"],
-    "url": [f"{_IN}(?:url|path|endpoint)"],
+    "url": [f"{_IN}(?:url|uri|path|endpoint)", "request"],
     "body": [
         "(?:proxyserver)?request(?:body|json|payload)",
         "body|payload|(?:proxyserver)?request",
@@ -58,6 +59,7 @@ _NESTED = re.compile(f"(?:{_PARENTS}|proxyserver|(?:prompt|input)tokensdetails)+
 # These keys of `columns` name no column. They say how to read the time.
 TIME_OPTIONS = ("time_format", "time_zone")
 _DEEPEST = 5
+_RARE = ("error", "cached_tokens", "cache_write_tokens")
 
 
 class Columns:
@@ -98,10 +100,11 @@ class Columns:
             found[field] = [n for n in spelled if wanted and spelled[n] == column_name(wanted)]
         return {field: columns for field, columns in found.items() if columns}
 
-    def check_found(self, names: Iterable[str]) -> None:
+    def check_found(self, names: Iterable[str], *, rare_too: bool) -> None:
+        """A rare field may be missing from the first rows of a JSON file."""
         known = {column_name(name): name for name in names}
         for field, wanted in self.given.items():
-            if wanted and column_name(wanted) not in known:
+            if wanted and column_name(wanted) not in known and (rare_too or field not in _RARE):
                 hint = did_you_mean(wanted, list(known.values())[:30])
                 raise InputError(f'found no column "{wanted}" for {field}{hint}')
 

@@ -13,7 +13,7 @@ from pertoken.errors import InputError
 # The line on which a row begins, and its cells by heading.
 Row = tuple[int, dict[str, Any]]
 # No line of a CSV file begins like a JSON object, since quotes inside its cells are doubled.
-_JSON = re.compile(r'\A[\s\ufeff]*(\[\s*([{\]["\d]|\Z)|\{)|^\{"[^"]', re.MULTILINE)
+_JSON = re.compile(r'\A[\s\ufeff]*(\[\s*([{\]["\d]|\Z)|\{)|^\[?\{"[^"]', re.MULTILINE)
 _SAMPLE = 10_000
 
 

@@ -28,10 +28,11 @@ _PUBLISHED = {
 _HEAD_ROWS = 200
 _BLOCK_TOKENS = 512
 _MOST_NAMES = 200
-_FAILED = re.compile(
-    r"[3-5]\d\d\b|false$|.*(fail|err|timed?.?out|cancel|abort|reject|denied|limit)"
+_FAILED = re.compile(r"[3-5]\d\d\b|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)")
+_NO = ("0", "false", "no")
+_OTHER_ENDPOINT = re.compile(
+    r"embeddings|moderations|rerank|/(audio|images)/|/(models|healthz?|metrics)/?($|[\s?])"
 )
-_OTHER_ENDPOINT = re.compile(r"embeddings|moderations|rerank|/(audio|images|models|health|metrics)")
 
 
 class Options(NamedTuple):
@@ -78,7 +79,7 @@ class Log:
             # For each field that the first rows have, its columns, the best first.
             self.fields = columns.match(tuple(self.names))
             if head:
-                columns.check_found(self.names)
+                columns.check_found(self.names, rare_too=False)
             self._read_layout(head)
 
     def __iter__(self) -> Iterator[Entry]:
@@ -92,6 +93,9 @@ class Log:
         except InputError:
             with files.located(self.path, line):
                 raise
+        if self.names:
+            with files.located(self.path):
+                self._columns.check_found(self.names, rare_too=True)
 
     @property
     def ignored(self) -> list[str]:
@@ -112,6 +116,17 @@ class Log:
         self.is_published = bool(unit) and not fields.keys() & {"prompt", "body"}
         # In a plain file of prompts, a column such as "error" is part of the data.
         self._has_outcomes = bool(fields.keys() & {"time", "body", "input_tokens"})
+        texts = [
+            str(row[name]) for _, row in head for name in fields.get("prompt", ()) if row.get(name)
+        ]
+        if texts and self._has_outcomes and all(map(str.isdigit, texts)):
+            name = fields["prompt"][0]
+            raise InputError(
+                f'"{name}" holds numbers, not text. Are they tokens? Say so with columns: '
+                f'{{input_tokens: {name}}}, or leave it out with {{prompt: ""}}'
+            )
+        requests = (_request(row.get(name)) for _, row in head for name in fields.get("body", ()))
+        self._has_text = "prompt" in fields or any(requests)
         self._time = time if options.timed else ""
         self._date = next((name for name in other_times if name.lower() == "date"), None)
         self.block_tokens = options.block_tokens or self._fitting_block(head)
@@ -167,7 +182,11 @@ class Log:
         wanted = self.options.model
         if wanted and str(cells.get("model", wanted)).casefold() != wanted.casefold():
             return "of other models"
-        if "url" in cells and _OTHER_ENDPOINT.search(str(cells["url"])) and "prompt" not in cells:
+        if (
+            isinstance(url := cells.get("url"), str)
+            and "prompt" not in cells
+            and _OTHER_ENDPOINT.search(url)
+        ):
             return "of other endpoints"
         if str(cells.get("time")).lower() in ("total", "totals", "sum"):
             return "with totals"
@@ -175,10 +194,7 @@ class Log:
             return None
         if "requests" in cells and str(cells["requests"]) != "1":
             raise InputError("this row sums several requests; export a log with a row for each")
-        error = cells.get("error")
-        failed = error and str(error).lower() not in ("0", "false", "no")
-        status = "status" in cells and _FAILED.match(str(cells["status"])[:80].lower())
-        return "failed" if failed or status else None
+        return "failed" if _has_failed(cells) else None
 
     def _is_incomplete(self, entry: Entry, row: dict[str, Any]) -> bool:
         if entry.body:
@@ -190,15 +206,14 @@ class Log:
         ):
             raise InputError('a row needs a "prompt" or "messages" with text')
         if "input_tokens" not in self.fields:
-            return "prompt" in self.fields or not self._time
+            return self._has_text or not self._time
         no_output = entry.output_tokens is None and "output_tokens" in self.fields
         return no_output or entry.input_tokens is None
 
     def _body(self, row: dict[str, Any], where: dict[str, str]) -> Body | None:
         if "body" not in where and "prompt" not in where:
             return None
-        request = decoded(row[where["body"]]) if "body" in where else None
-        if isinstance(request, dict) and request.keys() & {"messages", "prompt"}:
+        if request := "body" in where and _request(row[where["body"]]):
             return bodies.of_request(request)
         if "prompt" in where:
             body, used = bodies.of_row(row, where["prompt"])
@@ -231,6 +246,20 @@ class Log:
         dense = bool(times) and 0 < max(times) - min(times) < 100 * len(times)
         other_blocks = not self.options.block_tokens and self.block_tokens != _BLOCK_TOKENS
         return not times or (dense and (other_blocks or any(isinstance(t, float) for t in times)))
+
+
+def _request(cell: Any) -> dict[str, Any] | None:
+    found = decoded(cell)
+    return found if isinstance(found, dict) and found.keys() & {"messages", "prompt"} else None
+
+
+def _has_failed(cells: dict[str, Any]) -> bool:
+    error = cells.get("error")
+    return bool(
+        (error and str(error).lower() not in (*_NO, "ok"))
+        or ("status" in cells and _FAILED.match(str(cells["status"])[:80].lower()))
+        or ("success" in cells and str(cells["success"]).lower() in _NO)
+    )
 
 
 def _read_counts(entry: Entry, cells: dict[str, Any], where: dict[str, str]) -> None:
