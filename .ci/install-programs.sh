@@ -11,7 +11,7 @@ from_debian() {
   apt-get update -qq
   # Level 1 keeps the packages from starting services of their own.
   RUNLEVEL=1 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-    nginx redis-server openssh-server openssh-client podman runc \
+    nginx redis-server openssh-server openssh-client podman runc curl openssl \
     slurmctld slurmd slurm-client munge chromium fonts-liberation libreoffice-calc >/dev/null
 }
 
