@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from yaml import safe_load
 
 from pertoken.deploy import portable
+from pertoken.deploy.processes import reserve_ports
 from pertoken.spec.deployment import CommandEngine, KvStore
 from pertoken.spec.trial import Gpus
 from tests.export.conftest import AWKWARD, H100, machine
@@ -25,9 +26,10 @@ from tests.lab import wait_for
 REPLICA = str(Path(__file__).with_name("replica.py"))
 
 
+@pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
+    with ExitStack() as held:
+        yield lambda: reserve_ports(1, "127.0.0.1", held)[0]
 
 
 def listens(port):
@@ -62,8 +64,8 @@ def start(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _free_private_ports(monkeypatch):
-    """Another test run may hold the usual ones. These are below the kernel's own range too."""
-    firsts = range(20_000 + os.getpid() % 500 * 20, 32_000, 20)
+    """Another test run may hold the usual ones. These are below those that studies pick."""
+    firsts = range(11_000 + os.getpid() % 250 * 20, 17_000, 20)
     first = next(at for at in firsts if not any(map(listens, range(at, at + 20))))
     monkeypatch.setattr(portable, "_FIRST_PRIVATE_PORT", first)
 
@@ -76,7 +78,7 @@ def test_any_text_comes_back_from_yaml(text):
 @pytest.mark.real("nginx")
 @pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
 def test_a_killed_replica_loses_only_its_requests_in_flight(
-    measured, export, start, engine, tmp_path
+    measured, export, start, free_port, engine, tmp_path
 ):
     measured(3, engine=engine, model="/models/m.gguf")
     made = export("--listen", front := free_port())
@@ -172,7 +174,7 @@ def test_replicas_on_one_gpu_start_in_turn_and_end_together(
 
 
 @pytest.fixture
-def kubectl(start, tmp_path):
+def kubectl(start, free_port, tmp_path):
     """A control plane on loopback. It has no kubelet, so pods are scheduled and never run."""
     etcd, peer, port = (f"127.0.0.1:{free_port()}" for _ in range(3))
     start(

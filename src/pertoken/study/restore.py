@@ -133,10 +133,10 @@ class Restored:
         elif is_real and not self.deployment.image:
             version, for_cpu = run.engine.version, not any(self.devices)
             image, matches = production.official_image(engine, version, for_cpu=for_cpu)
-            which = "the official image of that version" if matches else "another version"
+            which = "the official image of that version" if matches else "pertoken's pinned image"
             self.notes.append(
-                f"It was measured as a process, with {engine.title} {version or 'of some version'}"
-                f". {image} is {which}, and was not pulled or measured; --image names another."
+                f"It was measured as a process, with {engine.title} {version or '(no version)'}. "
+                f"{image} is {which}, and was not pulled or measured; --image names another."
             )
         else:
             image = engine.image
