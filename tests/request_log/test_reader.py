@@ -103,9 +103,10 @@ def test_rows_that_are_no_served_request_are_counted_by_reason(log):
 
 def test_an_access_log_counts_only_calls_to_the_model(log):
     calls = ["GET /health", "GET /v1/models", "POST /v1/completions", "POST /v2/models/m/generate"]
+    calls.append("What are embeddings?")
     rows = "".join(f"{NOON},{call} HTTP/1.1,{ok}\n" for call in calls for ok in (0, 1))
     found = log(f"time,request,success\n{rows}")
-    assert (len(list(found)), found.skipped) == (2, {"of other endpoints": 4, "failed": 2})
+    assert (len(list(found)), found.skipped) == (3, {"of other endpoints": 4, "failed": 3})
 
 
 def test_a_gateways_row_without_a_body_is_blank(log):

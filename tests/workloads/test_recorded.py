@@ -118,6 +118,7 @@ def gateway(tmp_path, *rows):
     ("own", "options", "expected"),
     [
         ({}, {}, {"max_tokens": 30, "ignore_eos": True}),
+        ({"n": 3, "min_tokens": 20}, {}, {"max_tokens": 10, "min_tokens": 10, "ignore_eos": True}),
         ({}, {"ignore_eos": False}, {"max_tokens": 900}),
         ({"response_format": {"type": "json_object"}}, {}, {"max_tokens": 900}),
     ],

@@ -48,6 +48,9 @@ def request_body(job: Job, prompt: Prompt) -> dict[str, Any]:
     forced = workload.ignore_eos and prompt.forced
     # A recorded request keeps its own spelling of the limit, since some servers know only one.
     limits = [key for key in LENGTH_KEYS if key in own] or [LENGTH_KEYS[chat]]
+    # A warm-up shortens replies, and a server refuses a minimum above the limit.
+    if isinstance(least := own.get("min_tokens"), int) and least > prompt.output_tokens:
+        limits.append("min_tokens")
     return {
         "model": job.target.model,
         "stream": True,

@@ -51,6 +51,10 @@ class Body(Struct, omit_defaults=True):
         return next((self.settings[key] for key in LENGTH_KEYS[::-1] if key in self.settings), None)
 
     @property
+    def choices(self) -> int:
+        return n if isinstance(n := self.settings.get("n"), int) and n > 1 else 1
+
+    @property
     def constrained(self) -> bool:
         forced_call = self.settings.get("tool_choice", "auto") not in ("auto", "none")
         return forced_call or any(self.settings.get(key) for key in _CONSTRAINTS)
@@ -71,6 +75,11 @@ class Body(Struct, omit_defaults=True):
     def has_media(self) -> bool:
         contents = (one["content"] for one in self.messages if isinstance(one.get("content"), list))
         return any(part["type"] != "text" for content in contents for part in content)
+
+
+def as_request(cell: Any) -> dict[str, Any] | None:
+    found = decoded(cell)
+    return found if isinstance(found, dict) and found.keys() & {"messages", "prompt"} else None
 
 
 def of_request(request: Mapping[str, Any]) -> Body:

@@ -14,24 +14,17 @@ from pertoken.request_log import bodies
 from pertoken.request_log.bodies import Body
 from pertoken.request_log.cells import Clock, count, is_blank
 from pertoken.request_log.columns import Columns, decoded
-from pertoken.request_log.formats import Row, rows
+from pertoken.request_log.formats import rows
+from pertoken.request_log.layout import Layout
 
-_MOONCAKE_UNIT = 0.001
-# Published traces, by the columns of their time and input, with the seconds per unit of time.
-_PUBLISHED = {
-    ("timestamp", "contexttokens"): 1.0,  # Azure
-    ("timestamp", "requesttokens"): 1.0,  # BurstGPT
-    ("timestamp", "inputlength"): _MOONCAKE_UNIT,
-    ("timestamp", "textinput"): _MOONCAKE_UNIT,  # AIPerf
-}
 # The first rows show which columns a log has, even if some of them are of failed requests.
 _HEAD_ROWS = 200
-_BLOCK_TOKENS = 512
 _MOST_NAMES = 200
 _FAILED = re.compile(r"[3-5]\d\d\b|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)")
 _NO = ("0", "false", "no")
 _OTHER_ENDPOINT = re.compile(
-    r"embeddings|moderations|rerank|/(audio|images)/|/(models|healthz?|metrics)/?($|[\s?])"
+    r"([A-Z]+ )?\S*(embeddings|moderations|rerank|/(audio|images)/"
+    r"|/(models|healthz?|metrics)/?($|[\s?]))"
 )
 
 
@@ -80,7 +73,13 @@ class Log:
             self.fields = columns.match(tuple(self.names))
             if head:
                 columns.check_found(self.names, rare_too=False)
-            self._read_layout(head)
+            self.layout = layout = Layout(
+                [row for _, row in head], self.fields, options.block_tokens
+            )
+            if head and options.model and not (layout.is_published or "model" in self.fields):
+                raise InputError(f"found no column of models, to keep the rows of {options.model}")
+            self.clock = Clock(layout.time_options | dict(options.columns), options.time_unit)
+        self._time = layout.time if options.timed else ""
 
     def __iter__(self) -> Iterator[Entry]:
         line = 0
@@ -105,35 +104,6 @@ class Log:
 
     def _top(self, name: str) -> str:
         return parent if (parent := name.partition(".")[0]) in self.names else name
-
-    def _read_layout(self, head: list[Row]) -> None:
-        options, fields = self.options, self.fields
-        time, *other_times = fields.get("time", [""])
-        inputs = [*fields.get("input_tokens", ()), *fields.get("prompt", ()), ""][0]
-        unit = _PUBLISHED.get((files.column_name(time), files.column_name(inputs)))
-        if head and options.model and not (unit or "model" in fields):
-            raise InputError(f"found no column of models, to keep the rows of {options.model}")
-        self.is_published = bool(unit) and not fields.keys() & {"prompt", "body"}
-        # In a plain file of prompts, a column such as "error" is part of the data.
-        self._has_outcomes = bool(fields.keys() & {"time", "body", "input_tokens"})
-        texts = [
-            str(row[name]) for _, row in head for name in fields.get("prompt", ()) if row.get(name)
-        ]
-        if texts and self._has_outcomes and all(map(str.isdigit, texts)):
-            name = fields["prompt"][0]
-            raise InputError(
-                f'"{name}" holds numbers, not text. Are they tokens? Say so with columns: '
-                f'{{input_tokens: {name}}}, or leave it out with {{prompt: ""}}'
-            )
-        requests = (_request(row.get(name)) for _, row in head for name in fields.get("body", ()))
-        self._has_text = "prompt" in fields or any(requests)
-        self._time = time if options.timed else ""
-        self._date = next((name for name in other_times if name.lower() == "date"), None)
-        self.block_tokens = options.block_tokens or self._fitting_block(head)
-        self._usual_unit = None if unit == _MOONCAKE_UNIT and self._unit_in_doubt(head) else unit
-        # Azure's times are in UTC, and only its later traces say so.
-        zone = {"time_zone": "UTC"} if files.column_name(inputs) == "contexttokens" else {}
-        self.clock = Clock(zone | dict(options.columns), options.time_unit)
 
     def _entry(self, line: int, row: dict[str, Any]) -> Entry | str:
         """The row's request, or the reason for skipping it."""
@@ -173,25 +143,21 @@ class Log:
 
     def _seconds(self, row: dict[str, Any], column: str) -> float:
         time = row[column]
-        if self._date and re.match(r"\d\d?:", str(time)):
-            self._used.add(self._date)
-            time = f"{row.get(self._date)} {time}"
-        return self.clock.seconds(time, column, self._usual_unit)
+        if (date := self.layout.date) and re.match(r"\d\d?:", str(time)):
+            self._used.add(date)
+            time = f"{row.get(date)} {time}"
+        return self.clock.seconds(time, column, self.layout.unit)
 
     def _reason_to_skip(self, cells: dict[str, Any]) -> str | None:
         wanted = self.options.model
         if wanted and str(cells.get("model", wanted)).casefold() != wanted.casefold():
             return "of other models"
-        if (
-            isinstance(url := cells.get("url"), str)
-            and "prompt" not in cells
-            and _OTHER_ENDPOINT.search(url)
-        ):
+        if not self.layout.is_log:
+            return None
+        if isinstance(url := cells.get("url"), str) and _OTHER_ENDPOINT.match(url[:200]):
             return "of other endpoints"
         if str(cells.get("time")).lower() in ("total", "totals", "sum"):
             return "with totals"
-        if not self._has_outcomes:
-            return None
         if "requests" in cells and str(cells["requests"]) != "1":
             raise InputError("this row sums several requests; export a log with a row for each")
         return "failed" if _has_failed(cells) else None
@@ -199,21 +165,18 @@ class Log:
     def _is_incomplete(self, entry: Entry, row: dict[str, Any]) -> bool:
         if entry.body:
             return False
-        if (
-            not self._has_outcomes
-            and "prompt" in self.fields
-            and not all(map(is_blank, row.values()))
-        ):
+        has_text = self.layout.has_text
+        if has_text and not self.layout.is_log and not all(map(is_blank, row.values())):
             raise InputError('a row needs a "prompt" or "messages" with text')
         if "input_tokens" not in self.fields:
-            return self._has_text or not self._time
+            return has_text or not self._time
         no_output = entry.output_tokens is None and "output_tokens" in self.fields
         return no_output or entry.input_tokens is None
 
     def _body(self, row: dict[str, Any], where: dict[str, str]) -> Body | None:
         if "body" not in where and "prompt" not in where:
             return None
-        if request := "body" in where and _request(row[where["body"]]):
+        if request := "body" in where and bodies.as_request(row[where["body"]]):
             return bodies.of_request(request)
         if "prompt" in where:
             body, used = bodies.of_row(row, where["prompt"])
@@ -223,34 +186,6 @@ class Log:
             raise InputError(f'"{where["body"]}" must be a JSON object with "messages" or "prompt"')
         self._used.discard(where["body"])
         return None
-
-    def _fitting_block(self, head: list[Row]) -> int:
-        """The power of two with which the first rows have about one hash id for each block."""
-        entries = []
-        for line, row in head if "hash_ids" in self.fields else ():
-            entries.append(Entry(line))
-            with files.located(self.path, line):
-                where, cells = self._cells(row)
-                _read_counts(entries[-1], cells, where)
-        sizes = [(one.input_tokens, len(one.hash_ids)) for one in entries if one.input_tokens]
-        # Ids may cover only the start of a prompt, but cannot go on after its end.
-        block = _BLOCK_TOKENS
-        while block > 1 and any((ids - 1) * block >= tokens for tokens, ids in sizes):
-            block //= 2
-        return block
-
-    def _unit_in_doubt(self, head: list[Row]) -> bool:
-        """Mooncake's times are whole milliseconds, but other traces in its layout have seconds."""
-        times = [t for _, row in head if isinstance(t := row.get(self._time), int | float)]
-        # As milliseconds, these would be over ten requests a second.
-        dense = bool(times) and 0 < max(times) - min(times) < 100 * len(times)
-        other_blocks = not self.options.block_tokens and self.block_tokens != _BLOCK_TOKENS
-        return not times or (dense and (other_blocks or any(isinstance(t, float) for t in times)))
-
-
-def _request(cell: Any) -> dict[str, Any] | None:
-    found = decoded(cell)
-    return found if isinstance(found, dict) and found.keys() & {"messages", "prompt"} else None
 
 
 def _has_failed(cells: dict[str, Any]) -> bool:

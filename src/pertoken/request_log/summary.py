@@ -74,7 +74,7 @@ def survey(path: str, options: Options, published_rows: int | None) -> "Survey":
         found.add(entry)
         if (
             found.rows == published_rows
-            and log.is_published
+            and log.layout.is_published
             and found.arrivals.disorder <= DISORDER
         ):
             found.whole = False
@@ -199,7 +199,7 @@ class Survey:
         if entry.hash_ids and self.rows <= _PREFIX_ROWS:
             known = known_blocks(entry.hash_ids, self._blocks)
             self._blocks.update(entry.hash_ids)
-            return known * self.log.block_tokens
+            return known * self.log.layout.block_tokens
         if entry.body and self.rows <= _PREFIX_ROWS:
             return round(inputs * self._prefixes.add(entry.body.text))
         return (entry.cached_tokens or 0) if "cached_tokens" in self.log.fields else None

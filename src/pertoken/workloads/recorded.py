@@ -1,5 +1,6 @@
 """Turns recorded requests into prompts, for datasets and for logs that have their text."""
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
 
@@ -33,7 +34,9 @@ class Epoch:
         builder, body = self._builder, entry.body
         assert body
         builder.tokenizer.prefer_files()
-        recorded = entry.output_tokens or (body.answer and builder.tokenizer.estimate(body.answer))
+        # A logged count is that of all the choices together.
+        logged = math.ceil((entry.output_tokens or 0) / body.choices)
+        recorded = logged or (body.answer and builder.tokenizer.estimate(body.answer))
         can_force = builder.workload.ignore_eos and not body.constrained
         if not output_tokens and body.max_tokens and not (recorded and can_force):
             # A limit is often far above the reply's length, so the model decides when to stop.

@@ -32,7 +32,7 @@ class TraceKind(WorkloadKind[Trace]):
     too_long = "the shortest row has {:,} tokens"
 
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
-        workload, block_tokens = self.workload, self._survey.log.block_tokens
+        workload, block_tokens = self.workload, self._survey.log.layout.block_tokens
         for _ in builder.epochs(workload.path, repeat=workload.shuffle):
             epoch, made_up = recorded.Epoch(builder, templated=True), _MadeUp(builder, block_tokens)
             for index, row in enumerate(self._rows()):
