@@ -12,6 +12,7 @@ def main() -> None:
     for flags in (["--port"], ["--ctx-size"], ["--parallel", "-np"], ["--threads", "-t"]):
         parser.add_argument(*flags, type=int, required=True)
     parser.add_argument("--metrics", action="store_true")
+    parser.add_argument("--rope-freq-base", type=float, default=0.0)  # 0 keeps the model's own.
     asked = parser.parse_args()
 
     import xllamacpp
@@ -25,6 +26,7 @@ def main() -> None:
     settings.n_parallel = asked.parallel
     settings.cpuparams.n_threads = settings.cpuparams_batch.n_threads = asked.threads
     settings.endpoint_metrics = asked.metrics
+    settings.rope_freq_base = asked.rope_freq_base
     if key := os.environ.get("LLAMA_API_KEY"):
         settings.api_keys = [key]
     _server = xllamacpp.Server(settings)  # It serves for as long as it is referred to.

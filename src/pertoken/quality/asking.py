@@ -23,6 +23,7 @@ _TOP_TOKENS = 10
 # A question may wait behind all the others.
 _REPLY_SECONDS = 1800.0
 _STORED_CHARACTERS = 200
+_EARLIER_REPLY_TOKENS = 8
 # The server cannot take this question: it is too long, or needs a feature that is turned off.
 _REFUSED = (400, 404, 405, 413, 422, 501)
 
@@ -69,14 +70,14 @@ class _ToolCall(Struct):
     function: _Function
 
 
-class _ChatMessage(Struct):
+class _ReplyMessage(Struct):
     content: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
 
-class _Generation(Struct):
+class _Output(Struct):
     text: str | None = None
-    message: _ChatMessage | None = None
+    message: _ReplyMessage | None = None
     logprobs: _Logprobs | None = None
 
     @property
@@ -89,8 +90,8 @@ class _Generation(Struct):
         return f'{{"name": {json.dumps(call.name)}, "arguments": {arguments}}}'
 
 
-class _Generations(Struct):
-    choices: list[_Generation]
+class _Outputs(Struct):
+    choices: list[_Output]
 
 
 def ask(
@@ -122,26 +123,32 @@ def ask(
 
 
 def _answer(client: HttpClient, model: str, question: Question) -> Answer | None:
-    generation, prompt = _generate(client, model, question), question.prompt
+    def generate(**changes: Any) -> _Output | None:
+        return _generate(client, model, replace(question, prompt=prompt, **changes))
+
+    prompt = question.prompt
+    for turn in question.turns:
+        if not (earlier := generate(max_tokens=_EARLIER_REPLY_TOKENS)):
+            return None
+        assert isinstance(prompt, list)
+        reply = {"role": "assistant", "content": earlier.reply}
+        prompt = [*prompt, reply, {"role": "user", "content": turn}]
+    output = generate()
     if isinstance(prompt, list):
-        for turn in question.turns if generation else ():
-            reply = {"role": "assistant", "content": generation.reply if generation else ""}
-            prompt = [*prompt, reply, {"role": "user", "content": turn}]
-            generation = _generate(client, model, replace(question, prompt=prompt))
         prompt = "\n".join(str(one.get("content")) for one in prompt if one["role"] != "assistant")
-        if generation is None and question.expected is None:  # A base model has no chat template.
-            generation = _generate(client, model, replace(question, prompt=prompt))
-    if generation is None:
+        if output is None and question.expected is None:  # A base model has no chat template.
+            output = generate()
+    if output is None:
         return None
-    positions = generation.logprobs.positions() if generation.logprobs else []
+    positions = output.logprobs.positions() if output.logprobs else []
     tops = [_top(position) for position in positions]
     # Where two tokens have one text, a server keeps the probability of only one of them.
     whole = max(map(len, tops), default=0)
     return Answer(
         kind=question.kind,
         question=prompt[-_STORED_CHARACTERS:],
-        text=generation.reply,
-        score=question.score(generation.reply),
+        text=output.reply,
+        score=question.score(output.reply),
         tokens=tuple(position.token for position in positions),
         top=tuple(top if len(top) == whole else {} for top in tops),
     )
@@ -152,7 +159,7 @@ def _top(position: _Position) -> dict[str, float]:
     return {token: round(p, 4) for token, p in known if p is not None and math.isfinite(p)}
 
 
-def _generate(client: HttpClient, model: str, question: Question) -> _Generation | None:
+def _generate(client: HttpClient, model: str, question: Question) -> _Output | None:
     """None if the server refuses the question."""
     path, body = _request(question)
     try:
@@ -163,9 +170,9 @@ def _generate(client: HttpClient, model: str, question: Question) -> _Generation
         return None
     said = f"HTTP {status}: {content[:_STORED_CHARACTERS].decode(errors='replace')}"
     if status == 500:  # It is a wrong answer. llama.cpp sends it for a reply that it cannot parse.
-        return _Generation(text=said)
+        return _Output(text=said)
     with suppress(msgspec.DecodeError, IndexError, RecursionError):
-        return msgspec.json.decode(content.decode(errors="replace"), type=_Generations).choices[0]
+        return msgspec.json.decode(content.decode(errors="replace"), type=_Outputs).choices[0]
     raise ServerError(f"a question got no completion, but {said}")
 
 

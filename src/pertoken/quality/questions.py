@@ -146,8 +146,8 @@ def _tool_call(draw: random.Random) -> Question:
 
 def _conversation(draw: random.Random) -> Question:
     number, thing = _digits(draw, 4), draw.choice(_THINGS)
-    opening = f"My order number is {number}. Just say OK."
-    turns = (f"I ordered a {thing}. Just say OK.", "What is my order number? Be brief.")
+    opening = f"My lucky number is {number}."
+    turns = (f"I have a new {thing}.", "What is my lucky number?")
     prompt = [{"role": "user", "content": opening}]
     return Question(kind="conversation", prompt=prompt, turns=turns, max_tokens=16, expected=number)
 

@@ -40,13 +40,14 @@ class Verdicts:
                 return Verdict("baseline")
             found = self._baselines(file.parents[1])
             own = [one for one in found if one[1].baseline == check.baseline]
-            if not own:
-                return Verdict("inconclusive", "Its baseline has not been checked.")
-            nearest, _ = max(own, key=lambda one: (one[1].host == check.host, one[1].date))
-            baseline = self._baseline(nearest)
+            own.sort(key=lambda one: (one[1].host == check.host, one[1].date), reverse=True)
+            nearest_first = (self._baseline(path) for path, _ in own)
+            baseline = next((one for one in nearest_first if one.replies.answers), None)
         except StoreError as error:
             self.skipped.append(str(error))
             return Verdict("inconclusive", "The stored check is damaged.")
+        if baseline is None:
+            return Verdict("inconclusive", "Its baseline has no answers to compare with.")
         return compare(baseline.replies, check.replies, baseline.tolerance)
 
 

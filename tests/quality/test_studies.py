@@ -1,0 +1,131 @@
+"""Whole studies with `quality`, on the rule-based server."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from pertoken.errors import InputError
+from pertoken.quality import harness
+from pertoken.results.loader import load_results
+from pertoken.spec.quality import Quality
+from pertoken.study.preview import preview
+from pertoken.study.reader import read_study
+from tests.hosts.conftest import SLURM, SSH, Heard
+from tests.quality import engine
+
+SMALL = {"samples": 4}
+
+
+def write(lab, *faults, hosts=None, **keys):
+    """The first deployment is the baseline. Each is named after its fault."""
+
+    def deployment(fault):
+        command = [sys.executable, "-S", engine.__file__, "{host}", "{port}", str(lab.notes), fault]
+        return {"model": "/no/model", "name": fault, "engine": {"command": command}}
+
+    deployments = [*map(deployment, faults)]
+    hosts = hosts or {"box": {"gpu": "cpu"}}
+    return lab.study(hosts, deployments=deployments, load={"requests": 2, "warmup": 0}, **keys)
+
+
+def measured(lab):
+    """The verdicts by name, and the deployments that were started."""
+    before = len(lab.noted("starts"))
+    assert lab.measure().errors == []
+    started = [start["words"][0] for start in lab.noted("starts")[before:]]
+    return {row.name: row.quality for row in load_results([lab.results]).rows}, started
+
+
+def test_a_study_asks_only_for_the_answers_that_it_lacks(lab):
+    write(lab, "sound", "drift")
+    assert measured(lab) == ({"sound": None, "drift": None}, ["sound", "drift"])
+    runs = lab.runs()
+
+    write(lab, "sound", "drift", quality=SMALL)
+    assert measured(lab) == ({"sound": "baseline", "drift": "worse"}, ["sound", "drift"])
+    assert lab.runs() == runs
+
+    write(lab, "sound", "drift", quality=SMALL | {"tolerance": "3%"})
+    assert measured(lab) == ({"sound": "baseline", "drift": "same"}, [])
+
+    # A baseline answers twice, so the new one is started again.
+    write(lab, "drift", "sound", quality=SMALL | {"tolerance": "3%"})
+    assert measured(lab) == ({"sound": "same", "drift": "baseline"}, ["drift"])
+
+
+def test_a_server_that_dies_in_the_check_is_an_error_and_keeps_its_runs(lab):
+    write(lab, "sound", "dies", quality=SMALL)
+    (error,) = lab.measure().errors
+    assert "dies: the quality check failed" in error
+    rows = {row.name: row for row in load_results([lab.results]).rows}
+    assert (rows["dies"].quality, rows["dies"].completed) == ("inconclusive", 2)
+
+
+def test_random_weights_and_the_simulator_are_not_asked(lab):
+    models = [{"engine": "sim"}, {"args": "--load-format dummy"}]
+    hosts = {"box": {"ssh": "box", "gpu": "h100", "gpu_count": 1}}
+    deployments = [{"model": str(lab.folder / "tiny")} | one for one in [*models, {}]]
+    study = read_study(lab.study(hosts, deployments=deployments, quality="auto"))
+    (host,) = preview(study, lab.results, Heard(), force=False)
+    sim, dummy, real = (one.assignment for one in host.assignments)
+    assert (sim.quality, dummy.quality) == (None, None)
+    assert real.quality.is_baseline(real.stated)
+
+
+@pytest.mark.parametrize("rented", [False, True])
+def test_a_missing_lm_eval_is_found_before_anything_is_rented_or_started(lab, monkeypatch, rented):
+    monkeypatch.setattr(harness, "is_importable", lambda: False)
+    monkeypatch.setenv("PATH", os.defpath)
+    commands = {"ssh": "box", "acquire": f"touch {lab.notes}/rented", "release": "true"}
+    hosts = {"box": {"gpu": "cpu"} | (commands if rented else {})}
+    write(lab, "sound", hosts=hosts, quality={"lm_eval": ["gsm8k"]})
+    with pytest.raises(InputError, match="`lm-eval` extra"):
+        lab.measure()
+    assert list(lab.notes.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("auto", Quality()),
+        ("true", Quality()),
+        ("off", None),
+        ("", None),
+        ("{tolerance: 0.5 %}", Quality(tolerance=0.005)),
+        ("{tolerance: 0.01, lm_eval: gsm8k}", Quality(tolerance=0.01, lm_eval=("gsm8k",))),
+        ("\n  lm_eval: gsm8k, ifeval", Quality(lm_eval=("gsm8k", "ifeval"))),
+        ("strict", "auto, off, or keys"),
+        ("{tolerance: 1}", "percentage"),
+        ("{tolerance: [1%, 2%]}", "one value"),
+        ("{tolerence: 1%}", "tolerance"),
+        ("{lm_eval: [none.yaml]}", "no such task file"),
+        ("{lm_eval: [--help]}", "neither a task's name"),
+        ("{lm_eval_limit: 5}", "needs tasks"),
+        ("{samples: 1}", "at least 4"),
+    ],
+)
+def test_the_key_is_read(tmp_path, text, expected):
+    (file := tmp_path / "study.yaml").write_text(f"deployments: [a/b]\nquality: {text}\n")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=rf"study\.yaml:2: .*{expected}"):
+            read_study(file)
+    else:
+        assert read_study(file).quality == expected
+
+
+@SSH
+def test_over_ssh_with_the_users_prompts(lab, sshd):
+    rows = (json.dumps({"prompt": f"Question {number}"}) for number in range(20))
+    (lab.folder / "own.jsonl").write_text("\n".join(rows))
+    quality = SMALL | {"prompts": "own.jsonl"}
+    write(lab, "sound", "drift", hosts={"far": sshd("far").entry}, quality=quality)
+    assert measured(lab)[0] == {"sound": "baseline", "drift": "worse"}
+
+
+@SLURM
+def test_on_two_slurm_nodes_behind_nginx_and_a_key(lab, cluster):
+    hosts = {"hpc": {"slurm": {"nodes": 2, "gpus_per_node": 1}, "gpu": "h100"}}
+    write(lab, "sound", "garbage", hosts=hosts, quality=SMALL)
+    assert measured(lab)[0] == {"sound": "baseline", "garbage": "worse"}
