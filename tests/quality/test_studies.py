@@ -43,7 +43,9 @@ def test_a_study_asks_only_for_the_answers_that_it_lacks(lab):
     assert measured(lab) == ({"sound": None, "drift": None}, ["sound", "drift"])
     runs = lab.runs()
 
-    write(lab, "sound", "drift", quality=SMALL)
+    study = read_study(write(lab, "sound", "drift", quality=SMALL))
+    (host,) = preview(study, lab.results, Heard(), force=False)
+    assert host.seconds == 2 * (120 + 30)
     assert measured(lab) == ({"sound": "baseline", "drift": "worse"}, ["sound", "drift"])
     assert lab.runs() == runs
 

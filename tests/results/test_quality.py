@@ -114,6 +114,14 @@ def test_a_loss_of_one_kind_is_not_drowned_by_the_others():
     assert 'After "2 + 0 =" the baseline wrote "2", and this wrote "0".' in verdict.summary
 
 
+def test_the_summary_gives_the_scores_of_lm_eval_and_counts_what_was_left_out():
+    built_in = tasks(range(40))
+    baseline = built_in | tasks(range(90), 100, "gsm8k") | tasks(range(3), 3, "retrieval")
+    summary = judged(baseline, built_in | tasks(range(89), 100, "gsm8k"), built_in).summary
+    assert "It solved 89 of 100 gsm8k tasks, and the baseline 90." in summary
+    assert "not asked 3 of the baseline's questions" in summary
+
+
 def test_a_variant_is_not_blamed_for_a_damaged_baseline():
     verdict = judged(tasks(()) | texts(), tasks(range(40)) | texts(lambda n: 0.1))
     assert (verdict.outcome, "damaged" in verdict.summary) == ("inconclusive", True)

@@ -22,7 +22,7 @@ from pertoken.records.quality import Answer, Answers
 _TOP_TOKENS = 10
 # A question may wait behind all the others.
 _REPLY_SECONDS = 1800.0
-_STORED_CHARACTERS = 200
+STORED_CHARACTERS = 300
 _EARLIER_REPLY_TOKENS = 8
 # The server cannot take this question: it is too long, or needs a feature that is turned off.
 _REFUSED = (400, 404, 405, 413, 422, 501)
@@ -146,7 +146,7 @@ def _answer(client: HttpClient, model: str, question: Question) -> Answer | None
     whole = max(map(len, tops), default=0)
     return Answer(
         kind=question.kind,
-        question=prompt[-_STORED_CHARACTERS:],
+        question=prompt[-STORED_CHARACTERS:],
         text=output.reply,
         score=question.score(output.reply),
         tokens=tuple(position.token for position in positions),
@@ -168,7 +168,7 @@ def _generate(client: HttpClient, model: str, question: Question) -> _Output | N
         raise ServerError(f"a question got no reply: {error}") from None
     if status in _REFUSED:
         return None
-    said = f"HTTP {status}: {content[:_STORED_CHARACTERS].decode(errors='replace')}"
+    said = f"HTTP {status}: {content[:STORED_CHARACTERS].decode(errors='replace')}"
     if status == 500:  # It is a wrong answer. llama.cpp sends it for a reply that it cannot parse.
         return _Output(text=said)
     with suppress(msgspec.DecodeError, IndexError, RecursionError):

@@ -11,12 +11,11 @@ from typing import Any
 
 from pertoken import children
 from pertoken.errors import ServerError
-from pertoken.quality.asking import ServerAccess
+from pertoken.quality.asking import STORED_CHARACTERS, ServerAccess
 from pertoken.records.quality import Answer, Answers
 from pertoken.spec.quality import TASK_FILE
 
 INSTALL_HINT = "install pertoken's `lm-eval` extra"
-_STORED_CHARACTERS = 300
 # A server's key reaches lm-eval on its input, since other users can read a command line.
 _LAUNCHER = 'read -r OPENAI_API_KEY; export OPENAI_API_KEY; cd "$0" && exec "$@"'
 
@@ -47,7 +46,7 @@ def evaluate(
     key = servers.access.headers.get("authorization", "").removeprefix("Bearer ")
     with tempfile.TemporaryDirectory(prefix="pertoken-") as output:
         folder = str(Path(task).parent) if task.endswith(TASK_FILE) else output
-        command = ["sh", "-c", _LAUNCHER, folder, "env", "no_proxy=" + _host(servers), *program()]
+        command = ["sh", "-c", _LAUNCHER, folder, *program()]
         command += ["--model", "local-completions", "--model_args", json.dumps(settings)]
         command += ["--tasks", task, "--log_samples", "--output_path", output]
         command += ["--limit", str(limit)] if limit else []
@@ -57,14 +56,11 @@ def evaluate(
             raise ServerError(f"lm-eval {error}") from None
         if done.returncode:
             raise ServerError(f"lm-eval failed on {task}: {_cause(done.stderr)}")
-        answers = dict(pair for file in Path(output).rglob("samples_*") for pair in _read(file))
+        name = Path(task).name.removesuffix(TASK_FILE)
+        answers = dict(one for file in Path(output).rglob("samples_*") for one in _read(file, name))
     if not answers:
         raise ServerError(f"lm-eval's task {task} grades no example with a score from 0 to 1")
     return answers
-
-
-def _host(servers: ServerAccess) -> str:
-    return servers.urls[0].partition("//")[2].rpartition(":")[0]
 
 
 def _cause(log: str) -> str:
@@ -73,9 +69,11 @@ def _cause(log: str) -> str:
     return log.strip().rpartition("\n")[2] or "it printed no error"
 
 
-def _read(file: Path) -> Iterator[tuple[str, Answer]]:
-    """A task has a line for each example and filter. Its first metric from 0 to 1 is the score."""
-    task = file.name.removeprefix("samples_").rpartition("_")[0]
+def _read(file: Path, task: str) -> Iterator[tuple[str, Answer]]:
+    """It has a line for each example and filter. The first metric from 0 to 1 is the score.
+
+    The tasks of a group have a file each, and are judged together.
+    """
     with file.open(encoding="utf-8") as lines:
         for sample in map(json.loads, lines):
             scores = (sample[metric] for metric in sample["metrics"])
@@ -85,8 +83,8 @@ def _read(file: Path) -> Iterator[tuple[str, Answer]]:
             kind = task if sample["filter"] == "none" else f"{task}, {sample['filter']}"
             answer = Answer(
                 kind=kind,
-                question=sample["arguments"]["gen_args_0"]["arg_0"][-_STORED_CHARACTERS:],
-                text=_first(sample["resps"])[-_STORED_CHARACTERS:],
+                question=sample["arguments"]["gen_args_0"]["arg_0"][-STORED_CHARACTERS:],
+                text=_first(sample["resps"])[-STORED_CHARACTERS:],
                 score=float(score),
             )
             yield f"{kind} {sample['doc_id']} {sample['prompt_hash'][:8]}", answer

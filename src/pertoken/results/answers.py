@@ -66,6 +66,7 @@ class TaskScores(NamedTuple):
     lost: int
     gained: int
     noise: float
+    of_lm_eval: bool = False
 
     def is_worse(self, tolerance: float, chance: float) -> bool:
         """By a sign test on the tasks where the two differ."""
@@ -102,16 +103,19 @@ def compare(baseline: Replies, variant: Replies, tolerance: float) -> Verdict:
         outcome, remark = "worse", ""
     elif outcome == "same" and (suspected or baseline.error or variant.error):
         outcome = "inconclusive"
-    shown = [*dict.fromkeys([tasks, *(failed or suspected)[:_EXAMPLES]]), divergence]
+    of_lm_eval = (one for one in by_kind if one.of_lm_eval)
+    shown = [*dict.fromkeys([tasks, *(failed or suspected)[:_EXAMPLES], *of_lm_eval]), divergence]
+    left_out = len(baseline.answers.keys() - variant.answers.keys())
     sentences = [
-        *(str(evidence) for evidence in shown if evidence),
+        *shown,
         remark or f"The tolerance is {tolerance * 100:g}%.",
+        left_out and f"It refused or was not asked {left_out:,} of the baseline's questions.",
         variant.error and f"Its check did not finish: {variant.error}.",
         baseline.error and f"The baseline's check did not finish: {baseline.error}.",
     ]
     if outcome == "worse":
         sentences += _examples(baseline, variant.answers, {one.kind for one in failed})
-    return Verdict(outcome, " ".join(filter(None, sentences)), divergence, tasks)
+    return Verdict(outcome, " ".join(str(one) for one in sentences if one), divergence, tasks)
 
 
 def _without_proven_loss(
@@ -139,7 +143,9 @@ def _task_scores(baseline: Replies, variant: Answers) -> Iterator[TaskScores]:
             own, repeated, other = np.array([[one.score or 0 for one in row] for row in rows]).T
             lost, gained = int((other < own).sum()), int((other > own).sum())
             noise = float(np.abs(own - repeated).sum())
-            yield TaskScores(kind, len(ids), own.sum(), other.sum(), lost, gained, noise)
+            totals = float(own.sum()), float(other.sum())
+            of_lm_eval = bool(again) and ids[0] not in again
+            yield TaskScores(kind, len(ids), *totals, lost, gained, noise, of_lm_eval)
 
 
 def _divergence(baseline: Answers, variant: Answers) -> Divergence | None:

@@ -1,6 +1,5 @@
 """Gives each trial the verdict of its stored quality check, or says that it needs one."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -56,7 +55,7 @@ def verdicts_of(runs: Sequence[RunResult], skipped: list[str]) -> dict[Path, Ver
     judge, verdicts = Verdicts(), {}
     with_checks = cache(lambda results: (results / stored.FOLDER).is_dir())
     for one in runs:
-        if with_checks(results := Path(os.path.abspath(one.folder)).parent):  # noqa: PTH100
+        if with_checks(results := one.folder.absolute().parent):
             file = stored.check_file(results, one.run.trial, one.run.setup.get("deployment"))
             if verdict := judge.of(file):
                 verdicts[one.folder] = verdict

@@ -22,6 +22,7 @@ from pertoken.study.schedule import Assignment
 from pertoken.study.stored_runs import StudyRuns
 
 START_SECONDS = 120
+_CHECK_SECONDS = 30
 DOWNLOAD_MIB_PER_S = 200
 
 
@@ -83,11 +84,11 @@ def preview(
                     _scenario(assignment, scenario, runs, study.report_settings)
                     for scenario in assignment.scenarios
                 ],
-                list(runs.notes(assignment)),
+                [*runs.notes(assignment), *_check_note(assignment, runs)],
             )
             for assignment in map(runs.matched, host.assignments)
         ]
-        seconds = _host_seconds(assignments)
+        seconds = _host_seconds(assignments, runs)
         rate = usd_per_hour(host) if assignments else None
         usd, failure = None if rate is None else rate * seconds / 3600, pool.failures.get(host.name)
         contacted, acquired = list(_contacted(host)), bool(host.spec.acquire)
@@ -127,13 +128,23 @@ def _least_seconds(scenario: Scenario) -> float:
         return 0
 
 
-def _host_seconds(assignments: list[AssignmentPreview]) -> float:
+def _check_note(assignment: Assignment, runs: StudyRuns) -> Iterator[str]:
+    if (plan := assignment.quality) and runs.needs_check(assignment):
+        is_baseline = plan.is_baseline(assignment.stated)
+        role = "are its family's baseline" if is_baseline else "are compared with the baseline's"
+        more = " The estimate leaves out lm-eval." if plan.settings.lm_eval else ""
+        yield f"Its answers {role}, in a quality check of about {_CHECK_SECONDS} s on a GPU.{more}"
+
+
+def _host_seconds(assignments: list[AssignmentPreview], runs: StudyRuns) -> float:
     total, downloads = 0.0, {}
     for assignment, planned, previews, _ in assignments:
-        if not assignment.misfit and any(one.seconds or one.unknown for one in previews):
+        measures = any(one.seconds or one.unknown for one in previews)
+        checks = runs.needs_check(assignment)
+        if not assignment.misfit and (measures or checks):
             waves = {service.wave for service in planned.services if service.role == "replica"}
-            total += sum(preview.seconds for preview in previews)
-            total += START_SECONDS * len(waves) * assignment.deployment.starts
+            total += sum(preview.seconds for preview in previews) + _CHECK_SECONDS * checks
+            total += START_SECONDS * len(waves) * (assignment.deployment.starts if measures else 1)
             row, model = previews[0].prediction, assignment.deployment.model
             if row and row.weights_gib and _fetches_weights(assignment.deployment):
                 downloads[model] = row.weights_gib * GIB / MIB / DOWNLOAD_MIB_PER_S
