@@ -20,7 +20,7 @@ _PUBLISHED = {
 }
 
 
-class Layout:
+class LogLayout:
     """`fields` has the columns of each field that the rows in `head` have, the best first."""
 
     def __init__(

@@ -15,7 +15,7 @@ from pertoken.request_log.bodies import Body
 from pertoken.request_log.cells import Clock, count, is_blank
 from pertoken.request_log.columns import Columns, decoded
 from pertoken.request_log.formats import rows
-from pertoken.request_log.layout import Layout
+from pertoken.request_log.layout import LogLayout
 
 # The first rows show which columns a log has, even if some of them are of failed requests.
 _HEAD_ROWS = 200
@@ -73,7 +73,7 @@ class Log:
             self.fields = columns.match(tuple(self.names))
             if head:
                 columns.check_found(self.names, rare_too=False)
-            self.layout = layout = Layout(
+            self.layout = layout = LogLayout(
                 [row for _, row in head], self.fields, options.block_tokens
             )
             if head and options.model and not (layout.is_published or "model" in self.fields):
