@@ -37,7 +37,8 @@ from pertoken.spec.values import Count, Rate, Replicas
 from pertoken.spec.workload import Workload
 from pertoken.study.budget import Limits
 from pertoken.study.reader import read_study
-from pertoken.study.runner import default_results, run_study
+from pertoken.study.runner import Outcome, default_results, run_study
+from pertoken.study.tuning import tune_study
 
 PathLike = str | os.PathLike[str]
 
@@ -63,7 +64,26 @@ def run(
     """
     read, limits = read_study(_path(study)), Limits(max_usd, max_seconds)
     results = _path(out) if out else default_results(read)
-    outcome = run_study(read, results, ProgressListener(), limits, force=force)
+    return _rows(run_study(read, results, ProgressListener(), limits, force=force))
+
+
+def tune(
+    study: PathLike = "study.yaml",
+    out: PathLike | None = None,
+    *,
+    lossless: bool = False,
+    force: bool = False,
+    max_usd: float | None = None,
+    max_seconds: float | None = None,
+) -> list[Row]:
+    """Search for the cheapest settings within the SLO. It returns every try's rows, like `run`."""
+    read, limits = read_study(_path(study)), Limits(max_usd, max_seconds)
+    results = _path(out) if out else default_results(read)
+    tuned = tune_study(read, results, ProgressListener(), limits, force=force, lossless=lossless)
+    return _rows(tuned.outcome)
+
+
+def _rows(outcome: Outcome) -> list[Row]:
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.still_billing:

@@ -8,7 +8,7 @@ from pertoken.cli import streams
 from pertoken.errors import PertokenError
 
 VERBS = (
-    *("init", "run", "bench", "report", "import", "compare", "plan"),
+    *("init", "run", "tune", "bench", "report", "import", "compare", "plan"),
     *("serve", "export", "doctor", "sim"),
 )
 INTERRUPTED = 130

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from pertoken.cli.run import StudyFile
+from pertoken.cli.study_command import StudyFile
 
 
 def command(

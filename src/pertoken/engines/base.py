@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -34,6 +34,9 @@ from pertoken.spec.values import Count
 SHARED_MEMORY = 0.8
 KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+# The precision of the weights and of the KV cache, the most sequences and the most tokens in a
+# step, and the number of processes that read requests.
+Tunable = Literal["weights", "kv_cache", "sequences", "chunk", "api_servers"]
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -92,6 +95,13 @@ class Image(NamedTuple):
     disk_gib: int
 
 
+class TunedFlag(NamedTuple):
+    """A flag that `tune` may set: its name, and the values to try beside its default."""
+
+    name: str
+    values: tuple[str, ...]
+
+
 class EngineOptions(Struct, frozen=True, kw_only=True):
     """The settings that the planner models, under vLLM's names. None means vLLM's default."""
 
@@ -135,6 +145,8 @@ class Engine(ABC):
     key_flags: ClassVar[dict[str, tuple[str, ...]]] = {"max_model_len": ("--max-model-len",)}
     # Its flag for each field of EngineOptions. The planner cannot model an engine with none.
     planner_flags: ClassVar[dict[str, str]] = {}
+    # What `tune` may change, unless the study gives that flag.
+    tunables: ClassVar[dict[Tunable, TunedFlag]] = {}
     # Flags that turn CUDA graphs off.
     eager_flags: ClassVar[tuple[str, ...]] = ()
     # Flags that turn speculative decoding on.
@@ -318,6 +330,11 @@ class Engine(ABC):
     def setup_args(self) -> tuple[str, ...]:
         """The arguments that tell this deployment from another."""
         return self.deployment.args
+
+    @property
+    def rehearsed(self) -> Deployment:
+        """The deployment that it stands in for, or else its own."""
+        return self.deployment
 
     @property
     def notes(self) -> list[str]:

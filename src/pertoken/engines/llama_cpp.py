@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pertoken.engines.args import FlagValue
-from pertoken.engines.base import Image, Launch
+from pertoken.engines.base import Image, Launch, TunedFlag
 from pertoken.engines.gguf import GgufEngine
 from pertoken.engines.reported import GetJson, Metric, token_count, version_text
 from pertoken.errors import InputError
@@ -79,6 +79,11 @@ class LlamaCpp(GgufEngine):
         *("--spec-type", "--spec-default", "--model-draft", "--spec-draft-model"),
         *("--spec-draft-hf", "--hf-repo-draft", "-hfd", "-hfrd"),
     )
+    tunables = {
+        "kv_cache": TunedFlag("--cache-type-k", ("q8_0",)),
+        "sequences": TunedFlag("--parallel", ("8", "16", "32")),
+        "chunk": TunedFlag("--ubatch-size", ("128", "2048")),
+    }
     owner = "llamacpp"
     metrics = {
         "running": ("llamacpp:requests_processing",),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch
+from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch, TunedFlag
 from pertoken.engines.config_file import with_config
 from pertoken.engines.reported import GetJson, Metric, token_count, version_text
 from pertoken.errors import InputError
@@ -71,6 +71,13 @@ class Sglang(Engine):
         "gpu_memory_utilization": _MEMORY_FLAG,
     }
     speculative_flags = ("--speculative-algorithm", "--speculative-algo")
+    tunables = {
+        "weights": TunedFlag("--quantization", ("fp8",)),
+        "kv_cache": TunedFlag("--kv-cache-dtype", ("fp8_e4m3",)),
+        "sequences": TunedFlag("--max-running-requests", ("128", "512")),
+        "chunk": TunedFlag("--chunked-prefill-size", ("1024", "4096", "16384")),
+        "api_servers": TunedFlag("--tokenizer-worker-num", ("4",)),
+    }
     eager_flags = ("--disable-cuda-graph", "--disable-decode-cuda-graph")
     length_flags = ("--context-length", "--json-model-override-args")
     long_length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"

@@ -109,6 +109,14 @@ class Simulator(Vllm):
         return own | {f"env {name}": text for name, _, text in env}
 
     @property
+    def rehearsed(self) -> Deployment:
+        if self.arg(_ENGINE):
+            return self.deployment
+        env = (flag.value.partition("=") for flag in flags(self.setup_args) if flag.name == _ENV)
+        args, env_values = without(self.setup_args, _ENV), {name: text for name, _, text in env}
+        return replace(self.deployment, engine="vllm", args=args, env=env_values)
+
+    @property
     def notes(self) -> list[str]:
         ignored = [_ignored_text(f) for f in flags(self.deployment.args) if not _is_modelled(f)]
         ignored += [f"image {self.deployment.image}"] if self.deployment.image else []

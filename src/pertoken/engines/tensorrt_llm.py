@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pertoken.engines.args import without
-from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch
+from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch, TunedFlag
 from pertoken.engines.config_file import with_config
 from pertoken.engines.reported import GetJson, Metric, token_count
 from pertoken.errors import InputError
@@ -58,6 +58,10 @@ class TensorRtLlm(Engine):
     planner_flags = {
         "max_num_seqs": "--max_batch_size",
         "max_num_batched_tokens": "--max_num_tokens",
+    }
+    tunables = {
+        "sequences": TunedFlag("--max_batch_size", ("128", "512")),
+        "chunk": TunedFlag("--max_num_tokens", ("16384",)),
     }
     length_flags = ("--max_seq_len", "--set", *_CONFIG_FLAGS)
     memory_flags = ("--set", *_CONFIG_FLAGS, *_MEMORY_FLAGS)

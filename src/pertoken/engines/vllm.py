@@ -9,7 +9,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from pertoken.engines.args import FlagValue, expanded
-from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch
+from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch, TunedFlag
 from pertoken.engines.reported import GetJson, Metric, token_count
 from pertoken.errors import InputError
 from pertoken.records.run import EngineFacts
@@ -49,6 +49,7 @@ class Vllm(Engine):
     key_variable = "VLLM_API_KEY"
     aliases = {
         "-q": "--quantization",
+        "-asc": "--api-server-count",
         "-ep": "--enable-expert-parallel",
         "-ac": "--attention-config",
         "-sc": "--speculative-config",
@@ -87,6 +88,14 @@ class Vllm(Engine):
         "gpu_memory_utilization": "--gpu-memory-utilization",
     }
     speculative_flags = ("--speculative-config", "--spec-method", "--spec-model")
+    tunables = {
+        "weights": TunedFlag("--quantization", ("fp8",)),
+        "kv_cache": TunedFlag("--kv-cache-dtype", ("fp8",)),
+        # It refuses more sequences than tokens in a step.
+        "sequences": TunedFlag("--max-num-seqs", ("128", "512", "1024")),
+        "chunk": TunedFlag("--max-num-batched-tokens", ("1024", "4096", "16384")),
+        "api_servers": TunedFlag("--api-server-count", ("4",)),
+    }
     eager_flags = ("--enforce-eager",)
     length_flags: ClassVar[tuple[str, ...]] = (
         *("--max-model-len", "--hf-overrides", "--rope-scaling", "--config"),

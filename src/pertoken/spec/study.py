@@ -25,6 +25,13 @@ class Scenario(Spec, frozen=True):
     # The key of the load that is searched for, instead of given.
     search: Searched | None = None
 
+    @classmethod
+    def searching(cls, workload: Workload, *, endless: bool) -> "Scenario":
+        """`load: auto`. Only a workload without an end can be sent at a steady rate."""
+        if endless:
+            return cls(workload, Load(rate=1, steady=True), "rate")
+        return cls(workload, Load(concurrency=1), "concurrency")
+
     def at(self, level: float) -> "Scenario":
         """The scenario with this value for the key that is searched."""
         value = {"rate": level} if self.search == "rate" else {"concurrency": round(level)}
@@ -38,6 +45,8 @@ class Experiment(Spec, frozen=True, kw_only=True):
     hosts: tuple[str, ...]
     scenarios: tuple[Scenario, ...]
     search_layout: bool = False
+    # Where the model does not fit one GPU, take the least tensor parallel size at which it does.
+    grow_to_fit: bool = False
     notes: tuple[str, ...] = ()
     # "study.yaml:12", for errors that show only once the hosts are known.
     place: str

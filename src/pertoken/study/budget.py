@@ -1,5 +1,6 @@
 """What a study's machine time costs, and the limits on it."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Budget:
         self._limits = limits
         self._began = self._shown = time.monotonic()
         self._hourly: dict[str, float | None] = {}
+        self._last_spent = 0.0
         # Which limit stopped the study.
         self.reached: str | None = None
 
@@ -70,12 +72,21 @@ class Budget:
         limits = self._limits
         if pool.stop.is_set():
             return
+        self._last_spent = self._spent(pool.hosts)
         if limits.seconds is not None and time.monotonic() - self._began >= limits.seconds:
             self.reached = f"stopped at --max-time {duration_text(limits.seconds)}"
-        elif limits.usd is not None and self._spent(pool.hosts) >= limits.usd:
+        elif limits.usd is not None and self._last_spent >= limits.usd:
             self.reached = f"stopped at --max-cost {usd_text(limits.usd)}"
         if self.reached:
             pool.stop.set()
+
+    def seconds_left(self) -> float:
+        """Until a limit is reached, if all hosts go on being billed."""
+        limits, hourly = self._limits, sum(filter(None, self._hourly.values()))
+        left = (limits.seconds or math.inf) - (time.monotonic() - self._began)
+        if limits.usd and hourly:
+            return min(left, (limits.usd - self._last_spent) / hourly * 3600)
+        return left
 
     def show(self, hosts: list[HostSession]) -> None:
         """Report each host's running load and the money spent on it, about once a second."""

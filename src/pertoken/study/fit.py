@@ -24,7 +24,7 @@ Config = dict[str, Any] | None
 _MARGIN_BYTES, _MARGIN_SHARE, _QUANTIZED_MARGIN_SHARE = 0.4 * GIB, 0.01, 0.05
 _USUAL_SHARE = 0.9
 _USEFUL_LENGTH = 512
-_TENSOR_SIZES = (2, 4, 8)
+TENSOR_SIZES = (2, 4, 8)
 
 
 class Fit(NamedTuple):
@@ -208,7 +208,7 @@ def _remedies(replica: Replica) -> Iterator[str]:
         yield "leave out the limit on sequences"
     if _is_safe(_with_options(replica, gpu_memory_utilization=None)):
         yield "leave out the share of GPU memory"
-    larger = (size for size in _TENSOR_SIZES if size > replica.tensor_parallel)
+    larger = (size for size in TENSOR_SIZES if size > replica.tensor_parallel)
     for size in larger:
         if _is_safe(dataclasses.replace(replica, tensor_parallel=size)):
             yield f"set tensor_parallel: {size}"

@@ -4,6 +4,7 @@ It follows the checks of the study itself, since a pull takes paid minutes.
 """
 
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from pertoken import engines, hub
 from pertoken.agent import messages as m
@@ -35,9 +36,8 @@ def problem_of(host: HostSession, assignment: Assignment) -> str | None:
 
 def next_model(host: HostSession, current: Assignment, runs: StudyRuns) -> Deployment | None:
     """The next deployment with work left whose model is another one from the hub."""
-    assignments = host.assignments
-    at = [one.deployment for one in assignments].index(current.deployment)
-    for assignment in assignments[at + 1 :]:
+    later = dropwhile(lambda one: one.deployment != current.deployment, host.assignments)
+    for assignment in later:
         engine = engines.of(assignment.deployment)
         name = engine.repository if engine.needs_weights else None
         other = name and hub.is_hub_name(name) and name != engines.of(current.deployment).repository

@@ -72,9 +72,9 @@ class HostPool:
         for at, fit in host.fits.items():
             experiment = self.study.experiments[at]
             if isinstance(fit, DoesNotFit):
-                host.progress.note(f"skipping {experiment.deployment}: {fit}")
+                host.progress.note(f"skipping {experiment.label}: {fit}")
                 if experiment.hosts == (host.name,):
-                    self.failures[host.name] = f"{experiment.place}: {experiment.deployment}: {fit}"
+                    self.failures[host.name] = f"{experiment.place}: {experiment.label}: {fit}"
 
     def preview(self) -> None:
         """Assign the deployments to the hosts, without installing or allocating anything."""
@@ -145,8 +145,6 @@ class HostPool:
             small = [host for host in asked if isinstance(host.fits.get(at), DoesNotFit)]
             if small == asked:
                 reasons = "; ".join(f"on {host.name}, {host.fits[at]}" for host in small)
-                raise InputError(
-                    f"{experiment.place}: {experiment.deployment} fits no host: {reasons}"
-                )
+                raise InputError(f"{experiment.place}: {experiment.label} fits no host: {reasons}")
             for host in small:
-                host.progress.note(f"skipping {experiment.deployment}: {host.fits[at]}")
+                host.progress.note(f"skipping {experiment.label}: {host.fits[at]}")

@@ -39,7 +39,7 @@ class HostSession:
     ) -> None:
         """Runs that are left on a rented host go to `results` before it is released."""
         self.study, self.name, self.stop, self._results = study, name, stop, results
-        self.spec = study.hosts[name]
+        self.spec, self._listener = study.hosts[name], listener
         self.backend = BACKENDS[self.spec.kind](self.spec, stop)
         self.progress = HostProgress(listener, name)
         self.rental = Rental(study, name, self.progress, stop)
@@ -108,6 +108,15 @@ class HostSession:
             for experiment in (one for one in self.study.experiments if self.name in one.hosts):
                 if problem := self._from_hub(experiment).problem:
                     raise InputError(f"{experiment.place}: {problem}")
+
+    def second_agent(self, label: str) -> "HostSession":
+        """Another session on this open host, for servers that run beside those of this one."""
+        spec = replace(self.spec, acquire=(), release=())
+        study = replace(self.study, hosts={self.name: spec})
+        other = HostSession(study, self.name, self._listener, self.stop)
+        other.progress = HostProgress(self._listener, f"{self.name}, {label}")
+        other.nodes, other.fits = self.nodes, self.fits
+        return other
 
     def close(self) -> None:
         with self._lock:

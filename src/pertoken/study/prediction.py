@@ -35,7 +35,7 @@ def layouts(
         return [(asked, None)]
     try:
         query = replace(
-            _query(asked, scenarios[0], devices, config, settings),
+            query_of(asked, scenarios[0], devices, config, settings),
             tensor_parallel=None,
             pipeline_parallel=asked.pipeline_parallel if asked.pipeline_parallel > 1 else None,
         )
@@ -79,7 +79,7 @@ def predict(
     settings: ReportSettings,
 ) -> Prediction:
     """Like `predicted`, but an InputError says why there is none."""
-    return replace(plan(_query(deployment, scenario, devices, config, settings))[0], verdict=None)
+    return replace(plan(query_of(deployment, scenario, devices, config, settings))[0], verdict=None)
 
 
 def request_count(
@@ -94,7 +94,7 @@ def request_count(
         return workloads.request_count(scenario.workload, scenario.load, capacity)
 
 
-def _query(
+def query_of(
     deployment: Deployment,
     scenario: Scenario,
     devices: Devices,

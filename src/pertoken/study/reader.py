@@ -206,10 +206,8 @@ def _scenarios(workload_node: YamlNode, load_node: YamlNode) -> tuple[Scenario, 
 
 def _with_loads(workload: Workload, node: YamlNode) -> list[Scenario]:
     kind = workloads.kind(workload)
-    if node.text.lower() == "auto" and kind.endless:
-        return [Scenario(workload, Load(rate=1, steady=True), "rate")]
     if node.text.lower() == "auto":
-        return [Scenario(workload, Load(concurrency=1), "concurrency")]
+        return [Scenario.searching(workload, endless=kind.endless)]
     keys = node.mapping("load")
     searched = [key for key in _SEARCHED if _take_auto(keys, key)]
     if len(searched) > 1:

@@ -26,6 +26,29 @@ class Outcome(NamedTuple):
     still_billing: list[str]
 
 
+class Task:
+    """What is done on each host once it is ready: `run` measures every trial of the study."""
+
+    def is_done(self, host: HostSession, runs: StudyRuns) -> bool:
+        """Whether stored runs make it needless to rent the host."""
+        return not any(runs.pending(host.assignments))
+
+    def measure(self, host: HostSession, runs: StudyRuns, budget: Budget) -> None:
+        for assignment in host.assignments:
+            TrialRunner(host, assignment, runs).run()
+
+    def replay(self, host: HostSession, runs: StudyRuns) -> None:
+        """For a host that `is_done`: each deployment has all its runs, or could not start."""
+        problems = []
+        for assignment in host.assignments:
+            if runs.is_complete(assignment):
+                TrialRunner(host, assignment, runs).run()
+            else:
+                problems.append(f"{assignment.label} cannot start: {assignment.problem}")
+        if problems:
+            raise HostError("\n".join(problems))
+
+
 def default_results(study: Study) -> Path:
     here = study.folder == Path.cwd()
     parent = (Path() if here else study.folder) / Path(study.results).expanduser()
@@ -33,8 +56,15 @@ def default_results(study: Study) -> Path:
 
 
 def run_study(
-    study: Study, results: Path, listener: ProgressListener, limits: Limits, *, force: bool = False
+    study: Study,
+    results: Path,
+    listener: ProgressListener,
+    limits: Limits,
+    *,
+    force: bool = False,
+    task: Task | None = None,
 ) -> Outcome:
+    task = task or Task()
     runs, budget = StudyRuns(results, force, study.report_settings), Budget(limits, study)
     rental.check_commands(study)
     if results.is_dir():
@@ -53,12 +83,12 @@ def run_study(
         budget.look_up_price(host)
 
     def work(host: HostSession) -> None:
-        if host.spec.acquire and host.nodes and not any(runs.pending(host.assignments)):
-            _finish_unrented(host, runs)
-            return
-        prepare(host)
-        for assignment in host.assignments:
-            TrialRunner(host, assignment, runs).run()
+        if host.spec.acquire and host.nodes and task.is_done(host, runs):
+            host.rental.skip()
+            task.replay(host, runs)
+        else:
+            prepare(host)
+            task.measure(host, runs, budget)
 
     def tick() -> None:
         budget.enforce(pool)
@@ -95,19 +125,6 @@ def _passes_checks(pool: HostPool, runs: StudyRuns, budget: Budget) -> bool:
     if not pool.stop.is_set():
         _refuse_what_starts_nowhere(pool, runs)
     return not pool.stop.is_set()
-
-
-def _finish_unrented(host: HostSession, runs: StudyRuns) -> None:
-    """Its preview shows that each deployment has all its runs stored, or could not start."""
-    host.rental.skip()
-    problems = []
-    for assignment in host.assignments:
-        if runs.is_complete(assignment):
-            TrialRunner(host, assignment, runs).run()
-        else:
-            problems.append(f"{assignment.deployment} cannot start: {assignment.problem}")
-    if problems:
-        raise HostError("\n".join(problems))
 
 
 def _refuse_what_starts_nowhere(pool: HostPool, runs: StudyRuns) -> None:

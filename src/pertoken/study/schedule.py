@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -129,7 +130,7 @@ def assign(
     if experiment.search_layout and not (preflight.problem and config is None):
         found = _searched(assignment, nodes, study.report_settings, has_started)
     else:
-        found = [_settled(assignment, nodes)]
+        found = [(_grown if experiment.grow_to_fit else settled)(assignment, nodes)]
     quality = plan_for(study, experiment, found[0].stated, nodes[0], has_gpus=any(devices))
     return [one._replace(quality=quality) for one in found]
 
@@ -163,7 +164,7 @@ def _searched(
     ):
         deployment = replace(layout, max_model_len=asked.max_model_len)
         try:
-            found.append((_settled(assignment._replace(deployment=deployment), nodes), lack))
+            found.append((settled(assignment._replace(deployment=deployment), nodes), lack))
         except InputError as error:
             # The engine may lack only this layout.
             errors.append(error)
@@ -180,7 +181,19 @@ def _searched(
     raise placement.DoesNotFit(f"the nearest layout, {nearest.deployment.layout}, {lack}")
 
 
-def _settled(assignment: Assignment, nodes: list[Node]) -> Assignment:
+def _grown(assignment: Assignment, nodes: list[Node]) -> Assignment:
+    """With the least tensor parallel size that fits, if there is one."""
+    smallest = settled(assignment, nodes)
+    for size in fit.TENSOR_SIZES if smallest.misfit else ():
+        deployment = replace(assignment.deployment, tensor_parallel=size)
+        with suppress(InputError):
+            if not (larger := settled(assignment._replace(deployment=deployment), nodes)).misfit:
+                return larger
+    return smallest
+
+
+def settled(assignment: Assignment, nodes: list[Node]) -> Assignment:
+    """With its replicas counted and its fit checked. Raises InputError if it cannot be planned."""
     asked, devices = assignment.deployment, assignment.devices
     counted = replace(asked, replicas=len(placement.place(asked, devices)))
     one = _fitted(assignment._replace(deployment=counted))

@@ -75,6 +75,10 @@ class Search:
         """Whether it came to its end on servers that worked, with an answer or without one."""
         return not self._stopped and any(trial.row.valid for _, trial in self._probed.values())
 
+    @property
+    def answer(self) -> Load | None:
+        return self._answer
+
     def confirm_answer(self, start: int, note: Callable[[str], None] = lambda _: None) -> None:
         """Measure the answer's repeats on this start of the servers, and mark them as such.
 

@@ -159,6 +159,12 @@ class Servers:
         for gpu in (gpu for node in assignment.devices for gpu in node):
             if not gpu.fault and gpu.id not in healthy:
                 raise ServerError(f"GPU {gpu.id} failed during the study; run pertoken doctor")
+        # Tuning may give it only some of the host's GPUs.
+        given = [{gpu.id for gpu in node} for node in assignment.devices]
+        devices = [
+            tuple(gpu for gpu in found if gpu.id in own)
+            for found, own in zip(devices, given, strict=True)
+        ]
         key = {self._engine.key_variable: self._api_key} if self._api_key else {}
         deployment = replace(self._deployment, env=self._deployment.env | key)
         return plan(deployment, nodes, devices, assignment.peak_load, self._namespace, port)

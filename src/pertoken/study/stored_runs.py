@@ -47,7 +47,7 @@ class StudyRuns:
         self.errors: list[str] = []
         # The files of the quality checks that this command has tried.
         self.checked: set[Path] = set()
-        self._force = force
+        self.force = force
         # Where the attempts of this command are kept, by run id.
         self._measured: dict[str, RunFolder] = {}
         # The id of each stored trial, by its key.
@@ -88,7 +88,7 @@ class StudyRuns:
         folder = self.folder(trial)
         if measured := self._measured.get(folder.path.name):
             return measured if measured.finished else None
-        return folder if is_valid(folder) and not self._force else None
+        return folder if is_valid(folder) and not self.force else None
 
     def usable_probe(self, trial: Trial, search: SearchFacts | None) -> RunFolder | None:
         """The probes of a search for a rate are too short to answer with a concurrency."""
@@ -146,7 +146,7 @@ class StudyRuns:
         if not assignment.quality:
             return False
         check = QualityCheck(self.results, assignment)
-        return check.file not in self.checked and (self._force or not check.is_finished)
+        return check.file not in self.checked and (self.force or not check.is_finished)
 
     def has_finished_run(self, assignment: Assignment) -> bool:
         return assignment.setup in self._by_setup(assignment)
@@ -194,7 +194,7 @@ class StudyRuns:
                 f"{changed} changed since the stored runs, so these are new trials, named "
                 f"setup {assignment.setup}. The old runs are kept."
             )
-        if self._force or not stored:
+        if self.force or not stored:
             return
         if unchecked := sum(not run.setup for run in own):
             yield (

@@ -46,17 +46,17 @@ class TrialRunner:
             self._note_what_is_stored()
             for start in range(assignment.deployment.starts):
                 for trial in (trial for trial in assignment.trials if trial.start == start):
-                    self._ensure(trial, steady_plan(trial.load, self._settings.slo))
+                    self.ensure(trial, steady_plan(trial.load, self._settings.slo))
                 for scenario, search in searches:
                     if start == 0:
                         progress.note(search.run(usd_per_hour(self._host)))
                     if start == 0 and search.concluded:
-                        self._forget_answer(scenario)
+                        self.forget_answer(scenario)
                     search.confirm_answer(start, progress.note)
                 # The check waits for a start that is needed anyway, if there is one.
                 if self._servers or start == assignment.deployment.starts - 1:
                     self.check_quality()
-                self._stop_servers()
+                self.stop_servers()
 
     def check_quality(self) -> Verdict | None:
         """Check its answers, unless they are stored already. It leaves the servers running.
@@ -94,7 +94,7 @@ class TrialRunner:
         # Searches for a concurrency come first, because a search for a rate can use their probes.
         assignment = self._assignment
         searched = sorted((one for one in assignment.scenarios if one.search), key=_is_for_rate)
-        return [(one, Search(assignment, one, self._settings, self._ensure)) for one in searched]
+        return [(one, Search(assignment, one, self._settings, self.ensure)) for one in searched]
 
     def _note_what_is_stored(self) -> None:
         trials, note = self._assignment.trials, self._host.progress.note
@@ -103,7 +103,7 @@ class TrialRunner:
         for text in self._runs.notes(self._assignment):
             note(text)
 
-    def _forget_answer(self, scenario: Scenario) -> None:
+    def forget_answer(self, scenario: Scenario) -> None:
         """An earlier search may have had another SLO, and so another answer."""
         # Searches that differ in the key which they do not search for each have their own answer.
         given = attrgetter("concurrency" if _is_for_rate(scenario) else "rate")
@@ -112,7 +112,7 @@ class TrialRunner:
             if own and run.search and run.search.answer and run.search.goal == scenario.search:
                 folder.write(replace(run, search=replace(run.search, answer=False)))
 
-    def _ensure(
+    def ensure(
         self,
         trial: Trial,
         plan: SteadyPlan,
@@ -151,7 +151,7 @@ class TrialRunner:
             folder = self._runs.conclude(trial, attempt)
         if run.error and self._start_error is None:
             self._host.progress.note(run.error)
-            self._stop_servers()  # The next trial gets new ones.
+            self.stop_servers()  # The next trial gets new ones.
         return folder
 
     def _attempted(self, trial: Trial, run: Run, attempt: RunFolder, plan: SteadyPlan) -> Run:
@@ -181,7 +181,7 @@ class TrialRunner:
                 self._host.progress.note(self._start_error)
         return self._servers
 
-    def _stop_servers(self) -> None:
+    def stop_servers(self) -> None:
         servers, self._servers = self._servers, None
         if servers:
             servers.stop()
