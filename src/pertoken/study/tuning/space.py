@@ -23,7 +23,7 @@ from pertoken.study.tuning.strategy import Candidate, Option
 
 _HOST_BOUND, _KV_EXHAUSTED = frozenset({"host-bound", "gpu-idle"}), frozenset({"kv-exhausted"})
 _LISTED = Option(doubt=0.15, listed=True)
-_LAYOUT, _SHARING = Option(doubt=0.08), Option(doubt=0.08, mends=_HOST_BOUND)
+_LAYOUT, _SHARING = Option(doubt=0.1), Option(doubt=0.1, mends=_HOST_BOUND)
 _TUNABLES: dict[Tunable, Option] = {
     "weights": Option(doubt=0.08),
     "kv_cache": Option(doubt=0.05, mends=_KV_EXHAUSTED),

@@ -11,6 +11,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 # For each axis, the position of the option that is taken. Position 0 leaves it at its default.
 Candidate = tuple[int, ...]
@@ -18,9 +19,9 @@ Candidate = tuple[int, ...]
 Change = tuple[int, int]
 
 # A start is spent only on a candidate whose expected improvement is at least this.
-_WORTH_A_START = 0.008
+_WORTH_A_START = 0.004
 # The deviation of a measured speed, and of what options do together beyond their own effects.
-_NOISE, _INTERACTION = 0.025, 0.02
+_NOISE, _INTERACTION = 0.025, 0.015
 # The planner may be wrong by this share of any difference that it predicts.
 _PLANNER_DOUBT = 0.3
 # An option that would mend a finding is expected to gain this much, give or take as much.
@@ -72,9 +73,7 @@ class Strategy:
         self._defaults = (0,) * len(axes)
         self._findings = {code for one in tries for code in one.findings}
         self._known = [one for one in tries if one.speed]
-        kernel = [
-            [self._covariance(a.candidate, b.candidate) for a in self._known] for b in self._known
-        ]
+        kernel = [self._with_tries(one.candidate) for one in self._known]
         size = len(self._known)
         self._inverse = np.linalg.inv(np.reshape(kernel, (size, size)) + _NOISE**2 * np.eye(size))
         errors = [math.log(one.speed or 1) - self._prior(one.candidate) for one in self._known]
@@ -82,9 +81,8 @@ class Strategy:
         self._weights = self._inverse @ (np.array(errors) - self._level)
         self._suspects = [suspects for one in tries if (suspects := self._blamed(one))]
         # The best is judged by its expected speed, since the best of many tries was also lucky.
-        self._best = max(
-            (self._expected(one.candidate)[0] for one in tries if one.may_win), default=None
-        )
+        sound = (one.candidate for one in tries if one.may_win)
+        self._best = max(sound, key=self._expected, default=None)
 
     def next_candidate(self) -> Candidate | None:
         """Found by changing one option at a time, from the defaults and from each try."""
@@ -103,13 +101,13 @@ class Strategy:
 
     def assuming(self, candidate: Candidate) -> "Strategy":
         """As if a candidate had been as fast as expected, to choose another to try beside it."""
-        assumed = Tried(candidate, math.exp(self._expected(candidate)[0]), may_win=True)
+        assumed = Tried(candidate, math.exp(self._expected(candidate)), may_win=True)
         return Strategy(self._axes, self._predict, [*self._tries, assumed])
 
     def gain(self, candidate: Candidate, other: Candidate) -> float:
         """The factor by which a candidate is expected to be faster than another."""
         penalty = _PER_CHANGE * (len(changes(candidate)) - len(changes(other)))
-        return math.exp(self._expected(candidate)[0] - self._expected(other)[0] + penalty)
+        return math.exp(self._expected(candidate) - self._expected(other) + penalty)
 
     def _neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         for axis, options in enumerate(self._axes):
@@ -118,10 +116,11 @@ class Strategy:
                     yield other
 
     def _worth(self, candidate: Candidate) -> float:
-        (mean, deviation), chance = self._expected(candidate), self._chance(candidate)
+        mean, chance = self._expected(candidate), self._chance(candidate)
         if self._best is None:
             return chance * math.exp(mean) / self._planned_defaults * (chance >= _LEAST_CHANCE)
-        lead, normal = (mean - self._best) / deviation, NormalDist()
+        deviation = self._deviation(candidate, self._best)
+        lead, normal = (mean - self._expected(self._best)) / deviation, NormalDist()
         improvement = chance * deviation * (lead * normal.cdf(lead) + normal.pdf(lead))
         return improvement + _WORTH_A_START * (chance > 0 and self._is_owed_a_try(candidate))
 
@@ -133,12 +132,18 @@ class Strategy:
             if self._axes[axis][option].listed
         )
 
-    def _expected(self, candidate: Candidate) -> tuple[float, float]:
-        """The mean and the deviation of its speed, given the tries."""
-        shared = np.array([self._covariance(candidate, one.candidate) for one in self._known])
-        variance = self._covariance(candidate, candidate) - shared @ self._inverse @ shared
-        mean = self._prior(candidate) + self._level + shared @ self._weights
-        return float(mean), math.sqrt(max(variance, 1e-9))
+    def _expected(self, candidate: Candidate) -> float:
+        shift = self._level + self._with_tries(candidate) @ self._weights
+        return self._prior(candidate) + float(shift)
+
+    def _deviation(self, one: Candidate, other: Candidate) -> float:
+        """Of the difference between their speeds, given the tries."""
+        covariance, shared = self._covariance, self._with_tries(one) - self._with_tries(other)
+        variance = covariance(one, one) + covariance(other, other) - 2 * covariance(one, other)
+        return math.sqrt(max(variance - shared @ self._inverse @ shared, 1e-9))
+
+    def _with_tries(self, candidate: Candidate) -> NDArray[np.float64]:
+        return np.array([self._covariance(candidate, one.candidate) for one in self._known])
 
     def _prior(self, candidate: Candidate) -> float:
         shifts = (_REMEDY * self._is_remedy(one) - _PER_CHANGE for one in changes(candidate))
