@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from pertoken.errors import InputError
+from pertoken.hosts import bootstrap
 from pertoken.quality import harness
 from pertoken.results.loader import load_results
 from pertoken.spec.quality import Quality
@@ -86,6 +87,20 @@ def test_a_missing_lm_eval_is_found_before_anything_is_rented_or_started(lab, mo
     with pytest.raises(InputError, match="`lm-eval` extra"):
         lab.measure()
     assert list(lab.notes.iterdir()) == []
+
+
+def test_an_ssh_host_gets_the_controllers_version_of_lm_eval(monkeypatch):
+    without = bootstrap._requirements()
+    monkeypatch.setattr(harness, "is_importable", lambda: True)
+    monkeypatch.setattr(bootstrap.metadata, "version", {"lm-eval": "0.4.99"}.get)
+    assert set(bootstrap._requirements()) - set(without) == {"lm-eval[api]==0.4.99"}
+
+
+def test_a_dry_run_finds_a_missing_file_of_prompts(lab):
+    hosts = {"box": {"ssh": "box", "gpu": "cpu"}}
+    study = read_study(write(lab, "sound", hosts=hosts, quality={"prompts": "none.jsonl"}))
+    with pytest.raises(InputError, match=r"none\.jsonl"):
+        preview(study, lab.results, Heard(), force=False)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def plan_for(
             f"quality.lm_eval needs lm-eval, and {node.machine.hostname} lacks it; "
             f"{harness.INSTALL_HINT}, or put lm_eval on that host's PATH"
         )
+    _check_prompts(study.quality)
     samples = study.quality.samples or (_GPU_SAMPLES if has_gpus else _CPU_SAMPLES)
     is_first = experiment.deployment == baseline.deployment
     return QualityPlan(study.quality, baseline, settled if is_first else None, samples)
@@ -79,8 +80,7 @@ def check_before_renting(study: Study) -> None:
     """A machine that does not exist yet gets lm-eval from this installation, or not at all."""
     if not (checked := _checked(study)) or not study.quality:
         return
-    if study.quality.prompts:
-        workloads.kind(Custom(path=study.quality.prompts)).check()
+    _check_prompts(study.quality)
     for name in dict.fromkeys(name for one in checked for name in one.hosts):
         host = study.hosts[name]
         unseen = (host.acquire or BACKENDS[host.kind].queued) and not host.python
@@ -91,6 +91,11 @@ def check_before_renting(study: Study) -> None:
 def _checked(study: Study) -> list[Experiment]:
     """Random weights and the simulator have no answers to check."""
     return [one for one in study.experiments if engines.of(one.deployment).needs_weights]
+
+
+def _check_prompts(settings: Quality) -> None:
+    if settings.prompts:
+        workloads.kind(Custom(path=settings.prompts)).check()
 
 
 def _hash(path: str) -> str:
