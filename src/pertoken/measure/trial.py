@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 import pertoken
-from pertoken import engines, load, store
+from pertoken import engines, load, store, workloads
 from pertoken.errors import PertokenError, ServerError
 from pertoken.load.address import access
 from pertoken.load.job import Job, planned_requests
@@ -80,7 +80,7 @@ def measure(
     `conclude` may amend the run before it is stored, and is told whether any request failed.
     On several nodes, each one calls this with a `barrier`, and some only take samples.
     """
-    run = replace(run, seed=job.workload.seed)
+    run = replace(run, seed=job.workload.seed, workload_note=workloads.kind(job.workload).note)
     folder.write(run)
     job = replace(job, origin=job.origin or time.monotonic())
     try:

@@ -104,6 +104,8 @@ class Run(Struct, frozen=True, kw_only=True):
     clock_error: float | None = None
     # The seed of its lengths and arrivals, which differs between repeats.
     seed: int | None = None
+    # What was found in the workload's file.
+    workload_note: str | None = None
     search: SearchFacts | None = None
     kv_store: StoreFacts | None = None
     reported: Reported | None = None

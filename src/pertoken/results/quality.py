@@ -67,11 +67,11 @@ def with_quality(
     trials: Sequence[TrialResult], verdicts: Mapping[Path, Verdict]
 ) -> Iterator[TrialResult]:
     """`verdicts` are by the folder of a run."""
-    families = grouped((trial.row for trial in trials), lambda row: row.family or row.model)
+    families = grouped(trials, lambda trial: trial.deployment.family_key)
     for trial in trials:
         row = trial.row
         verdict = verdicts.get(trial.folder) if _has_real_answers(row) else None
-        note = _caveat(trial, verdict, families[row.family or row.model])
+        note = _caveat(trial, verdict, families[trial.deployment.family_key])
         row = replace(row, quality=verdict.outcome) if verdict else row
         trial = replace(trial, row=row, quality_note=note)
         if verdict and verdict.outcome == "worse":
@@ -85,7 +85,7 @@ def _has_real_answers(row: Row) -> bool:
     return row.source == "measured" and not row.random_weights
 
 
-def _caveat(trial: TrialResult, verdict: Verdict | None, family: Sequence[Row]) -> str:
+def _caveat(trial: TrialResult, verdict: Verdict | None, family: Sequence[TrialResult]) -> str:
     """What the trial must say about its answers if it wins."""
     if verdict and verdict.outcome == "same":
         return f"Its answers passed the quality check. {verdict.summary}"
@@ -98,9 +98,9 @@ def _caveat(trial: TrialResult, verdict: Verdict | None, family: Sequence[Row]) 
     return f"It is lossy ({losses}), and its answers were not checked; that takes {needs}."
 
 
-def _losses(trial: TrialResult, family: Sequence[Row]) -> Iterator[str]:
+def _losses(trial: TrialResult, family: Sequence[TrialResult]) -> Iterator[str]:
     engine, row = engines.of(trial.deployment), trial.row
-    others = (one for one in family if one.quantization != row.quantization)
+    others = (one.row for one in family if one.row.quantization != row.quantization)
     larger = any(
         not one.quantization or (one.weights_gib or 0) > (row.weights_gib or 0) for one in others
     )
