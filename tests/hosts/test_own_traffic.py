@@ -23,3 +23,4 @@ def test_a_text_and_a_log_are_sent_from_a_remote_host(lab, sshd):
     assert [one["prompt"][-5:] for one in (first, second)] == ["row 1", "row 0"]
     assert all(run["trial"]["workload_digest"] for run in lab.runs())
     assert any("log: The file has 2 requests over 1 s" in note for note in lab.heard.notes)
+    assert sum("has 2 requests" in (run["workload_note"] or "") for run in lab.runs()) == 1
