@@ -11,6 +11,8 @@ from pertoken.study.reader import read_study
 from pertoken.study.schema import schema_text
 from tests.lab import TINY
 
+SCHEMA = jsonschema.Draft7Validator(json.loads(schema_text()))
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -18,7 +20,7 @@ def read(tmp_path):
         text = "\n    ".join(["deployments:\n  - model: org/model", *lines])
         (tmp_path / "study.yaml").write_text(text)
         found = [one.deployment for one in read_study(tmp_path / "study.yaml").experiments]
-        jsonschema.validate(yaml.safe_load(text), json.loads(schema_text()))
+        SCHEMA.validate(yaml.safe_load(text))
         return found
 
     return read
@@ -94,6 +96,8 @@ def test_a_flag_with_its_own_key_moves_there(read):
         ([f"flags: { {f'f{n}': [1, 2] for n in range(40)} }"], ":3: the lists and counts here"),
         (["args: [--max-num-seqs 128, --max-num-seqs 256]"], r":3: each item .* use flags: \{"),
         (["args: [--enforce-eager, --seed=1 --dtype=half]"], r":3: each item .* use flags: \{"),
+        (["workload: {path: log.csv}"], ":3: a workload with a path needs a kind"),
+        (["load: {arrivals: trace}"], ":3: .*trace"),
         (["name: [a, b]"], ":3: name takes one value"),
     ],
 )
@@ -145,8 +149,7 @@ def test_an_experiments_label_has_its_name_or_what_differs(tmp_path):
     ],
 )
 def test_the_schema_knows_traffic_and_quality(keys, valid):
-    schema = jsonschema.Draft7Validator(json.loads(schema_text()))
-    assert schema.is_valid({"deployments": ["org/model"]} | yaml.safe_load(keys)) == valid
+    assert SCHEMA.is_valid({"deployments": ["org/model"]} | yaml.safe_load(keys)) == valid
 
 
 def test_a_logs_summary_is_noted_once(tmp_path):

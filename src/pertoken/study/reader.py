@@ -192,6 +192,12 @@ def _host_names(node: YamlNode | None, hosts: dict[str, Host]) -> tuple[str, ...
 
 
 def _scenarios(workload_node: YamlNode, load_node: YamlNode) -> tuple[Scenario, ...]:
+    for node in _items(workload_node):
+        if isinstance(node.value, dict) and "path" in node.value and "kind" not in node.value:
+            raise node.error(
+                "a workload with a path needs a kind: trace for a log, custom for prompts, "
+                "or sharegpt"
+            )
     sent = axes.build(workload_node, Workload, "workload")
     with workload_node.located():
         for workload in sent:
@@ -224,6 +230,8 @@ def _with_loads(workload: Workload, node: YamlNode) -> list[Scenario]:
             load.check_in_flight()
         if any(load.steady for load in loads):
             kind.check_endless()
+        if any(load.arrivals == "trace" for load in loads):
+            kind.check_timed()
     return [Scenario(workload, load, searched[0] if searched else None) for load in loads]
 
 
