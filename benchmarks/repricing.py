@@ -3,11 +3,15 @@
 Each run has 1,000 requests of 1,000 streamed tokens, and its own engine and GPU samples. The runs
 share one file of requests, by hard links, so that a thousand fit on a small disk. The time and
 memory are of the whole `pertoken report --json` process, start-up included.
+
+With --page, it times keystrokes in the page of 108 runs instead, in Chromium.
 """
 
 import json
 import os
 import random
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,6 +35,18 @@ USERS, SECONDS = 50, 210
 GPUS = ("h100-sxm", "h200", "b200", "pro6000-se", "rtx5090")
 LOADS = (8, 16, 32, 64, 128)
 MOST_SECONDS, MOST_MB = 3, 500
+PAGE_RUNS, MOST_KEYSTROKE_SECONDS = 108, 0.1
+# Seconds from a keystroke until the new figures are painted, and until the charts in view follow.
+KEYSTROKE = """async ([input, text]) => {
+  const painted = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  const started = performance.now();
+  input.value = text;
+  input.dispatchEvent(new Event("input", { bubbles: true }));
+  await painted();
+  const figures = performance.now() - started;
+  while (document.body.matches(".drawing")) await painted();
+  return [figures / 1000, (performance.now() - started) / 1000];
+}"""
 
 
 def write_facts(folder: store.RunFolder) -> Written:
@@ -50,17 +66,17 @@ def write_facts(folder: store.RunFolder) -> Written:
     return sum(map(Written.of, folder.lines(Request)), Written())
 
 
-def write_runs(results: Path, count: int) -> None:
-    """Each model is measured on five GPUs at five loads, twice."""
+def write_runs(results: Path, count: int, repeats: int = 2) -> None:
+    """Each model is measured on five GPUs at five loads."""
     first = None
-    for number in range(count):
+    for number, repeat in (divmod(run, repeats) for run in range(count)):
         trial = Trial(
             host="lab",
-            gpus=(Gpus(GPUS[number // 10 % 5], 1),),
-            deployment=Deployment(model=f"model-{number // 50}", replicas=1),
+            gpus=(Gpus(GPUS[number // 5 % 5], 1),),
+            deployment=Deployment(model=f"model-{number // 25}", replicas=1),
             workload=Random(input_tokens=TOKENS, output_tokens=TOKENS),
-            load=Load(concurrency=LOADS[number // 2 % 5]),
-            repeat=number % 2,
+            load=Load(concurrency=LOADS[number % 5]),
+            repeat=repeat,
         )
         client = ClientFacts(started=0, ended=SECONDS)
         run = Run(id=store.run_id(trial), status="finished", trial=trial, client=client)
@@ -89,6 +105,33 @@ def report(results: Path, count: int, usd: float) -> tuple[float, float]:
     return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
+def keystrokes() -> int:
+    """Every run is a trial of its own, and each keystroke changes every answer."""
+    from playwright.sync_api import sync_playwright
+
+    edits = {"price of h200": ("1", "9"), "peak": ("4", "400"), "p99_ttft": ("0.1", "2")}
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        write_runs(Path(scratch), PAGE_RUNS, repeats=1)
+        file = Path(scratch) / "report.html"
+        command = [sys.executable, "-m", "pertoken", "report", scratch, "-o", str(file)]
+        command += [f"--price={gpu}=2" for gpu in GPUS] + ["--traffic=40", "--api-price=0.1/0.4"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(file.as_uri())
+        print("| Box | Figures, median s | Slowest, s | With the charts, median s |")
+        print("|---|--:|--:|--:|")
+        medians = []
+        for name, texts in edits.items():
+            (box := page.wait_for_selector(f'[name="{name}"]', state="visible")).focus()
+            page.wait_for_timeout(2000)
+            times = [page.evaluate(KEYSTROKE, [box, text]) for text in texts * 10]
+            figures, charts = zip(*times, strict=True)
+            medians.append(statistics.median(figures))
+            cells = (medians[-1], max(figures), statistics.median(charts))
+            print(f"| {name} | {' | '.join(f'{seconds:.3f}' for seconds in cells)} |")
+    return int(max(medians) > MOST_KEYSTROKE_SECONDS)
+
+
 def main(counts: list[int]) -> int:
     print("| Runs | First report, s | Peak MB | At a new price and SLO, s | Peak MB |")
     print("|--:|--:|--:|--:|--:|")
@@ -108,4 +151,6 @@ def main(counts: list[int]) -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["--page"]:
+        sys.exit(keystrokes())
     sys.exit(main([int(word) for word in sys.argv[1:]] or [100, 1000]))

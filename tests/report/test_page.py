@@ -1,114 +1,172 @@
-"""The page, in a real Chromium."""
-
-import json
-import shutil
+"""Reading, editing, saving and printing the page, in a real Chromium."""
 
 import pytest
 
-from pertoken import report
-from pertoken.importers import import_files
-from pertoken.report import text
+from pertoken.records.run import ModelFacts
 from pertoken.results.loader import load_results
 from pertoken.spec.report_settings import from_flags
-from tests.results.builder import store_run, store_sessions, trial
+from tests.report.browser import browser, figures, type_in, visit
+from tests.results.builder import MODEL, closed_loop, failure, store_run, store_study, trial
 
+__all__ = ["browser", "visit"]
 pytestmark = pytest.mark.real("chromium")
+EDITS = {"rtx5090": "0,25", "peak": 900, "p99_ttft": 0.2, "api_input": 0.1, "api_output": 0.4}
 
 
-@pytest.fixture
-def visit(tmp_path):
-    from playwright.sync_api import sync_playwright
+@pytest.fixture(scope="module")
+def decision(tmp_path_factory):
+    """One model on three GPUs, with traffic, an SLO and an API's price."""
+    store_study(folder := tmp_path_factory.mktemp("decision"), [MODEL], repeats=1)
+    store_run(folder, trial("l40s"), [*closed_loop(), *map(failure, range(120, 150))])
+    prices, flags = ["h100=2", "h200=3", "rtx5090=1.5"], {"traffic": "peak=400,mean=180"}
+    settings = from_flags(prices, slo=["p99_ttft=300ms"], api_price="0.05/0.2", **flags)
+    return load_results([folder], settings)
 
-    troubles = []
 
-    def open_page(results, width=1280):
-        (file,) = report.write(results, tmp_path / "report.html")
-        page = browser.new_page(viewport={"width": width, "height": 900}, offline=True)
-        page.on("pageerror", troubles.append)
-        page.on("requestfailed", troubles.append)
-        page.on("console", lambda said: said.type == "error" and troubles.append(said.text))
-        page.goto(file.as_uri())
-        page.wait_for_selector("body.live")
-        return page
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield open_page
-        browser.close()
-    assert troubles == []
+def is_on_screen(locator, width, height=10**6):
+    box = locator.bounding_box()
+    return box["x"] >= 0 and box["x"] + box["width"] <= width and box["y"] + box["height"] <= height
 
 
 @pytest.mark.parametrize("width", [1280, 375])
-def test_it_opens_with_the_answer_and_draws_its_charts_offline(visit, priced, width):
-    page = visit(results := priced(), width)
-    assert page.locator(".sentence").all_inner_texts() == [v.answer for v in results.rankings]
-    page.wait_for_selector("figure.frontier svg")
+def test_the_first_screen_has_the_bill_and_its_chart(visit, decision, width):
+    page = visit(decision, width)
+    assert page.inner_text(".sentence") == decision.rankings[0].answer
+    assert page.inner_text(".question") == (
+        "To serve 400 requests a second at peak, and 180 on average. "
+        "The target: 99% of replies begin within 300 ms."
+    )
+    assert is_on_screen(page.locator("figure.traffic svg"), width, 900)
+    assert page.locator("figure.traffic .legend li").last.inner_text() == "The API"
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for word in ("cheapest", "invalid"):
+        assert is_on_screen(page.locator(".ranking .standing", has_text=word).first, width)
 
 
-def test_an_edited_price_gives_what_the_command_would(visit, priced):
-    def shown(page):
-        cells = ".sentence, [data-row] :is([data-key^=usd_per], [data-key^=tie_], .standing)"
-        return page.locator(cells).all_text_contents()
+def test_the_charts_follow_an_edit(visit, decision):
+    page = visit(decision)
+    type_in(page, peak=900, p99_ttft=0.2)
+    assert page.input_value("[name=mean]") == "405"
+    bill = page.inner_text("[data-lead=usd_per_month]")
+    page.wait_for_selector(f"figure.traffic [aria-label*='Per month: {bill}']")
+    for chart, words in (("bill", f"{bill} · cheapest"), ("ttft-by-load", "SLO 200 ms")):
+        page.locator(f"figure.{chart}").scroll_into_view_if_needed()
+        page.wait_for_selector(f"figure.{chart} text:text-is('{words}')")
 
-    page = visit(priced())
-    before = shown(page)
-    page.get_by_label("RTX 5090, dollars").fill("0,25")
-    assert shown(page) == shown(visit(priced("h100=2", "h200=3", "rtx5090=0.25"))) != before
+
+def test_edits_survive_a_reload_until_they_are_undone(visit, decision):
+    before = figures(page := visit(decision))
+    type_in(page, **EDITS)
+    edited = figures(page)
+    page.reload()
+    assert figures(page) == edited != before
     page.get_by_text("Undo my edits").click()
-    page.wait_for_selector("[type=reset]", state="hidden")
-    assert shown(page) == before
+    assert figures(page) == before
+    page.reload()
+    assert (figures(page), page.input_value("[name=mean]")) == (before, "180")
 
 
-def test_embeddings_are_priced_again_by_all_their_tokens(visit, tmp_path):
-    for gpu, seconds in (("h100", 30), ("h200", 20)):
-        counts = {"completed": 300, "duration": seconds, "total_input_tokens": 150_000}
-        (tmp_path / "result.json").write_text(json.dumps(counts))
-        import_files([tmp_path / "result.json"], tmp_path / "runs", gpu=gpu, gpu_count=1)
-    page = visit(load_results([tmp_path / "runs"], from_flags(["h100=3.6", "h200=9"])))
-    page.get_by_label("H200, dollars").fill("2.7")
-    (ranking,) = load_results([tmp_path / "runs"], from_flags(["h100=3.6", "h200=2.7"])).rankings
-    assert page.locator(".sentence").all_inner_texts() == [ranking.answer]
-    assert "$0.100 per million total tokens" in ranking.answer
+def test_a_saved_copy_reopens_with_its_values_and_one_winner(visit, decision, tmp_path):
+    before = figures(page := visit(decision))
+    type_in(page, **EDITS)
+    with page.expect_download() as saved:
+        page.get_by_text("Save a copy").click()
+    saved.value.save_as(copy := tmp_path / saved.value.suggested_filename)
+    # A browser's own "Save page" also writes the document as it stands.
+    (browsers_copy := tmp_path / "saved.html").write_text(page.content(), "utf-8")
+    assert figures(page, copy.read_text("utf-8")) == figures(page)
+    for file in (copy, browsers_copy):
+        reopened = visit(file)
+        assert figures(reopened) == figures(page)
+        assert reopened.inner_text(".command pre") == page.inner_text(".command pre")
+        assert reopened.locator(".ranking > .scroll [data-standing=cheapest]").count() == 1
+    reopened.get_by_text("Undo my edits").click()
+    assert figures(reopened) == before
 
 
-def test_a_stores_price_changes_its_gain_in_cost(visit, tmp_path):
-    store_sessions(tmp_path / "runs", "none", 1.0)
-    store_sessions(tmp_path / "runs", "folder", 0.1, external=0.6)
-    page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2", "folder=0"])))
-    assert page.inner_text("[data-gain]") == "2.00×"
-    page.get_by_label("folder store").fill("0.5")
-    assert page.inner_text("[data-gain]") == "1.60×"
+def test_a_bad_value_is_named_and_not_used(visit, decision):
+    before = figures(page := visit(decision))
+    cases = [("h200", "1,910"), ("h200", "-1"), ("peak", 0), ("mean", 401), ("p99_ttft", "2 days")]
+    for name, text in cases:
+        type_in(page, **{name: text})
+        assert page.inner_text("label:has([aria-invalid=true]) .bad").endswith("It is not used.")
+        assert figures(page) == before
+        type_in(page, **{name: ""})
 
 
-def test_names_and_messages_stay_text(visit, hostile):
-    page = visit(hostile)
-    assert "<img src=x" in page.inner_text("h2")
-    assert page.locator("img").count() == 0
-    assert page.evaluate("window.ran") is None
+def test_when_nothing_meets_the_slo_the_card_shows_the_nearest_run(visit, study):
+    page = visit(load_results([study], from_flags(["h100=2"], slo=["p99_ttft=1ms"])))
+    label = page.inner_text("[data-lead=label]")
+    assert label == "1×H200 at concurrency 1"
+    assert f"The nearest is {label}," in page.inner_text(".sentence")
 
 
-def test_a_trial_that_wins_at_a_new_price_brings_its_own_caveats(visit, tmp_path):
+def test_a_new_winner_links_to_its_own_findings(visit, tmp_path):
     store_run(tmp_path / "runs", trial("h100-sxm"))
     store_run(tmp_path / "runs", trial("h200"), client={"cpu_share": 0.99})
     page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2", "h200=9"])))
     assert "Read its findings" not in page.inner_text(".caveats")
-    page.get_by_label("H200, dollars").fill("1")
-    assert "Read its findings first: client-bound." in page.inner_text(".caveats")
+    type_in(page, h200=1)
+    link = page.locator(".caveats a", has_text="client-bound")
+    assert "99%" in link.get_attribute("data-explanation")
+    link.click()
+    assert page.get_attribute(":target", "data-code") == "client-bound"
 
 
-def test_at_any_price_only_what_may_win_does(visit, searches):
-    def at(h200):
-        return load_results([searches], from_flags(["h100=2", f"h200={h200}"]))
+def test_printing_leaves_nothing_out(visit, tmp_path):
+    command = "vllm serve " + " ".join(f"--flag-{number} value" for number in range(400))
+    for number in range(9):
+        of = trial(model=f"acme/A-rather-long-name-of-model-{number}-Instruct")
+        store_run(tmp_path / "runs", of, commands={"replica-0": command})
+    page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2"], traffic="40")))
+    # This listener runs after the page's own, and sees what the printer gets.
+    page.evaluate("""addEventListener("beforeprint", () => window.printed = {
+      folded: document.querySelectorAll("details:not([open])").length,
+      undrawn: document.querySelectorAll("figure.traffic:not(:has(svg))").length,
+    })""")
+    assert page.pdf().startswith(b"%PDF")
+    assert page.evaluate("printed") == {"folded": 0, "undrawn": 0}
+    assert page.locator(".run[open]").count() == 0
+    # This is the width of A4 within the margins.
+    page.set_viewport_size({"width": 733, "height": 900})
+    page.emulate_media(media="print")
+    page.evaluate("unfoldForPrinting()")
+    clipped = "e => e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 1"
+    assert page.evaluate(f"all('.scroll, pre').filter({clipped}).length") == 0
+    assert page.locator(".models thead th:visible").count() == 9
 
-    page = visit(at(9))
-    for price in (0.1, 3.1):
-        page.get_by_label("H200, dollars").fill(str(price))
-        [ranking] = at(price).rankings
-        assert page.inner_text(".sentence") == ranking.answer
-        assert all(caveat in page.inner_text(".caveats") for caveat in ranking.caveats)
-        standings = page.locator("[data-row] .standing").all_text_contents()
-        assert standings == [text.standing(row) for row in ranking.rows]
+
+def test_the_dark_theme_reaches_the_charts_but_not_the_paper(visit, decision):
+    page = visit(decision, color_scheme="dark")
+    label = page.locator("figure.traffic .role-axis-label text").first
+
+    def lightness():
+        colours = label.evaluate(
+            "e => [e, document.body].map(e => getComputedStyle(e))"
+            ".map((s, body) => body ? s.backgroundColor : s.fill)"
+        )
+        return [int(colour.removeprefix("rgb(").split(",")[0]) for colour in colours]
+
+    text, paper = lightness()
+    assert text > 128 > paper
+    page.emulate_media(media="print")
+    text, paper = lightness()
+    assert text < 128 < paper
+
+
+def test_a_runs_details_name_its_revision_flags_and_balancer(visit, tmp_path):
+    of, commands = trial(gpu_count=2, args=("--max-num-seqs", "64")), {"nginx": "upstream"}
+    store_run(tmp_path / "runs", of, model=ModelFacts(revision="9216db5"), commands=commands)
+    details = visit(load_results([tmp_path / "runs"])).inner_text(".facts")
+    for line in ("Revision\n9216db5", "flags\n--max-num-seqs 64", "NGINX, least connections"):
+        assert line in details
+
+
+def test_names_and_messages_stay_text(visit, hostile):
+    type_in(page := visit(hostile), peak=5)
+    assert "<img src=x" in page.inner_text("h2")
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
 
 
 def test_a_steady_runs_timeline_shades_its_window(visit, searches):

@@ -1,6 +1,6 @@
 """The report's charts as Vega-Lite specifications: of a ranking, of a run, and of KV caches.
 
-All the charts of a ranking draw one list of data, which the page can price again.
+All the charts of a ranking draw one list of data, which the page computes again at each edit.
 """
 
 import textwrap
@@ -18,7 +18,6 @@ from pertoken.results.ranking import Ranking
 from pertoken.results.timeline import Timeline
 from pertoken.results.trials import TrialResult
 from pertoken.spec.report_settings import latency_limits
-from pertoken.units import time_text
 
 Datum = dict[str, Any]
 MOST_BARS = 12
@@ -27,9 +26,9 @@ _LABEL_WIDTH = 44
 _BAR_COLOURS = {
     "cheapest": vega.GREEN,
     "tie": "#5fb394",
-    "": "#7c8ba1",
-    "too slow": "#d3d8e0",
-    "overloaded": "#d3d8e0",
+    "": vega.SLATE,
+    "too slow": vega.PALE,
+    "overloaded": vega.PALE,
     "invalid": "#eab8b5",
 }
 # The loads that a curve can have on its x axis, each with its word in a chart's file name.
@@ -58,6 +57,7 @@ def of_ranking(ranking: Ranking, results: Results) -> list[Chart]:
         for metric in ("ttft", "tpot")
     }
     caption, data = _data(ranking, legend, [*map(slo.row_key, latencies.values())])
+    data[0] |= {f"{name}_limit": limit * 1000 for name, limit in limits.items()}
     if ranking.rows[0].input_only:
         return list(_bar_charts(data, caption, "usd_per_million_total"))
     charts = [*_bar_charts(data, caption, "usd_per_million_output"), *_frontier(data, legend)]
@@ -95,6 +95,7 @@ def _data(ranking: Ranking, legend: dict[str, str], keys: list[str]) -> tuple[st
         | {
             "rank": rank,
             "series": trial.name if trial.name in legend else _OTHERS,
+            "colour": legend.get(trial.name),
             "group": groups[rank],
             "bar": rank in best[:MOST_BARS],
             "frontier": trial.folder in frontier,
@@ -114,6 +115,8 @@ def _datum(trial: TrialResult) -> Datum:
         "request_rate": row.request_rate,
         "usd": row.ranked_cost,
         "usd_text": text.figure(row, cost),
+        "monthly": row.usd_per_month,
+        "monthly_text": text.figure(row, "usd_per_month"),
         "output": row.ranked_throughput,
         "output_text": text.figure(row, THROUGHPUT_OF[cost]),
         "ttft_text": f"{text.figure(row, 'median_ttft_ms')}, {text.figure(row, 'p99_ttft_ms')}",
@@ -139,8 +142,9 @@ def _tooltip(cost: str = "usd_per_million_output") -> list[Spec]:
 
 def _bar_charts(data: list[Datum], caption: str, cost: str) -> Iterator[Chart]:
     title = f"Cost {COLUMNS[cost].label}"
-    subtitle = f"{caption} Lower is better."
-    yield Chart("cost", title, subtitle, _bars(data, "usd", cost), data, needs_price=True)
+    subtitle, bills = f"{caption} Lower is better.", _bars(data, "monthly", cost)
+    yield Chart("bill", "Monthly bill for the traffic", subtitle, bills, data, needs="monthly")
+    yield Chart("cost", title, subtitle, _bars(data, "usd", cost), data, needs="usd")
     title, subtitle = COLUMNS[THROUGHPUT_OF[cost]].title, "Of the same runs. Higher is better."
     yield Chart("throughput", title, subtitle, _bars(data, "output", cost), data)
 
@@ -151,7 +155,9 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
     step, room = above + 32, 125 + 6 * max(len(datum["lost"]) for datum in data)
     # A probe's bar may be shorter than the winner's, and must say why it did not win.
     word = "(datum.standing || (datum.competes ? '' : 'probe'))"
-    standing = word if field == "usd" else f"(datum.rank_word ? '' : {word})"
+    # Only the bars of the figure that decides the ranking say which is cheapest.
+    decides = {"monthly": "true", "usd": "datum.monthly == null"}.get(field, "false")
+    standing = f"(datum.rank_word && !({decides}) ? '' : {word})"
     x: Spec = {"field": "length", "type": "quantitative", "axis": None}
     # Beside other charts in an image, a view cannot read its own width.
     longest = {"expr": f"max((width || {vega.IMAGE_WIDTH}) - {room}, 40)"}
@@ -223,7 +229,7 @@ def _frontier(data: list[Datum], legend: dict[str, str]) -> Iterator[Chart]:
     }
     subtitle = "Per million output tokens. The band is the frontier, the ring the cheapest."
     subtitle += vega.scale_note(y) + _hollow_note(data)
-    yield Chart("frontier", "Cost against speed", subtitle, spec, data, legend, needs_price=True)
+    yield Chart("frontier", "Cost against speed", subtitle, spec, data, legend, needs="usd")
 
 
 def _curves(
@@ -243,13 +249,24 @@ def _curves(
         shown = vega.where(f"datum.{load} > 0 && datum.{field} > 0")
         layers = [{"transform": shown, "encoding": {"x": x, "y": y}, "layer": _series(legend)}]
         note = vega.scale_note(y) + _hollow_note(data)
-        if limit:
-            rule = {"type": "rule", "color": vega.RED, "strokeDash": [5, 4]}
-            layers.append({"mark": rule, "encoding": {"y": {"datum": limit * 1000}}})
-            note = f"The dashed line is the SLO, {time_text(limit)}.{note}"
+        layers += [_limit_line(f"{name}_limit")] if name else []
         title = f"{COLUMNS[field if name else 'output_throughput'].title} against load"
         spec = {"height": vega.HEIGHT, "layer": layers}
         yield Chart(f"{metric}-by-{_LOADS[load]}", title, note.strip(), spec, data, legend)
+
+
+def _limit_line(field: str) -> Spec:
+    """The first datum holds the SLO's limit, if there is one, so that the line follows an edit."""
+    words = {"type": "text", "align": "left", "x": 4, "dy": -8, "color": vega.RED}
+    label = f"'SLO ' + ({vega.TIMES.replace('datum.value', f'datum.{field}')})"
+    return {
+        "transform": [*vega.where(f"datum.{field} > 0"), {"calculate": label, "as": "limit"}],
+        "encoding": {"y": {"field": field, "type": "quantitative"}},
+        "layer": [
+            {"mark": {"type": "rule", "color": vega.RED, "strokeDash": [5, 4]}},
+            {"mark": words, "encoding": {"text": {"field": "limit"}}},
+        ],
+    }
 
 
 def _series(legend: dict[str, str], thin: bool = False) -> list[Spec]:
@@ -289,13 +306,38 @@ def _series(legend: dict[str, str], thin: bool = False) -> list[Spec]:
 
 
 def _hollow_note(data: list[Datum]) -> str:
+    """The page's reader may type an SLO, so any dot may come to miss one."""
     found = {datum["standing"] for datum in data if datum["output"]}
-    found |= {"probe" for datum in data if not datum["competes"]}
-    words = {"too slow": "miss the SLO", "overloaded": "are overloaded", "probe": "are probes"}
-    hollow = " or ".join(word for standing, word in words.items() if standing in found)
-    return f" Hollow dots {hollow}." * bool(hollow) + " Diamonds are invalid." * (
-        "invalid" in found
-    )
+    hollow = "miss the SLO" + " or are overloaded" * ("overloaded" in found)
+    hollow += " or are probes" * any(not datum["competes"] for datum in data)
+    return f" Hollow dots {hollow}." + " Diamonds are invalid." * ("invalid" in found)
+
+
+def of_traffic() -> Chart:
+    """The monthly bill against the traffic. Only the page has it, and computes its data."""
+    x = vega.position("peak", vega.NUMBERS, title="Requests a second at peak")
+    y = vega.position("usd", vega.DOLLARS)
+    x["scale"]["nice"] = False
+    colour = {"field": "colour", "type": "nominal", "scale": None}
+    line = {
+        "y": y,
+        "color": colour,
+        "order": {"field": "order"},
+        "strokeWidth": {"condition": {"test": "datum.kind == 'best'", "value": 3}, "value": 1.5},
+        "strokeDash": {"condition": {"test": "datum.kind == 'api'", "value": [6, 4]}, "value": []},
+    }
+    dot = {"y": y, "color": colour, "tooltip": vega.tooltip(series="Option", usd_text="Per month")}
+    yours, winner = vega.where("datum.isYours"), vega.where("datum.isYours && datum.kind == 'best'")
+    label = {"type": "text", "text": "Your traffic", "y": 0, "dy": -8, "color": vega.MUTED}
+    layers = [
+        {"transform": winner, "mark": {"type": "rule", "color": vega.GREY}},
+        {"transform": winner, "mark": label},
+        {"transform": vega.where("!datum.isYours"), "mark": "line", "encoding": line},
+        {"transform": yours, "mark": {"type": "circle", "size": 80, "opacity": 1}, "encoding": dot},
+    ]
+    spec = {"height": vega.HEIGHT + 40, "encoding": {"x": x}, "layer": layers}
+    subtitle = "Each step is one more copy. The mean grows with the peak."
+    return Chart("traffic", "Monthly cost against traffic", subtitle, spec, [])
 
 
 def of_timeline(timeline: Timeline) -> Iterator[Chart]:

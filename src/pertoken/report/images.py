@@ -20,7 +20,7 @@ from pertoken.spec.deployment import short_model_name
 EACH = "{chart}"
 _LINE_LENGTH = 74
 _MOST_ON_A_SHEET = 40
-_ON_THE_SHEET = ("cost", "throughput", "frontier", "ttft-by-load", "ttft-by-rate", "cache")
+_ON_THE_SHEET = ("bill", "cost", "throughput", "frontier", "ttft-by-load", "ttft-by-rate", "cache")
 
 
 class ChartGroup(NamedTuple):
@@ -72,8 +72,7 @@ def _each(results: Results) -> Iterator[ChartGroup]:
 
 def _groups(results: Results) -> Iterator[ChartGroup]:
     for ranking in results.rankings:
-        priced = any(row.ranked_cost is not None for row in ranking.rows)
-        drawn = [c for c in charts.of_ranking(ranking, results) if priced or not c.needs_price]
+        drawn = [chart for chart in charts.of_ranking(ranking, results) if not chart.is_empty]
         yield _group(short_model_name(ranking.title), ranking.title, ranking.rows, drawn)
     for cache in results.cache_comparisons:
         name = short_model_name(str(cache.rows[0].model))

@@ -8,9 +8,12 @@ from msgspec import Struct
 Spec = dict[str, Any]
 
 INK, MUTED, FAINT, GREY = "#1c2430", "#5d6878", "#e7e9ed", "#b4bbc6"
-GREEN, RED = "#12805c", "#c93c37"
+GREEN, RED, SLATE, PALE = "#12805c", "#c93c37", "#7c8ba1", "#d3d8e0"
 # The palette follows Okabe and Ito's, whose colours colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6f5bb5", "#8a7a2a")
+# On the page, these colours follow the theme. Each has the name of a variable in page.css.
+THEMED = {INK: "ink", MUTED: "muted", FAINT: "line", GREY: "faint", "white": "card"}
+THEMED |= {GREEN: "green", RED: "red", PALE: "pale"}
 HEIGHT, IMAGE_WIDTH = 230, 420
 CONFIG: Spec = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
@@ -77,7 +80,12 @@ class Chart(Struct, frozen=True):
     data: list[dict[str, Any]]
     # The colour of each series.
     legend: dict[str, str] = {}
-    needs_price: bool = False
+    # It shows nothing unless some datum has this field.
+    needs: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.needs) and all(datum[str(self.needs)] is None for datum in self.data)
 
 
 def position(field: str, labels: str, values: Iterable[float | None] = (), title: str = "") -> Spec:
