@@ -205,3 +205,11 @@ def test_the_manual_lists_every_code_with_the_severities_that_it_gets():
     made = set(re.findall(r'Finding\(\s*"([a-z-]+)",\s*"(info|warning|invalid)"', source))
     assert made | {case[:2] for case in CASES + IMPORTED} <= documented
     assert [code for code in get_args(Code) if source.count(f'"{code}"') < 2] == []
+
+
+def test_what_was_found_in_the_workloads_file_is_a_finding(tmp_path, report):
+    store_run(tmp_path, workload_note="2 blank rows were skipped.")
+    found = [one for one in report().rows[0].findings if one.code == "workload-file"]
+    assert [(one.severity, one.message) for one in found] == [
+        ("info", "2 blank rows were skipped.")
+    ]

@@ -28,6 +28,7 @@ Code = Literal[
     "few-samples",
     "tokens-counted-locally",
     "rows-skipped",
+    "workload-file",
     "random-weights",
     "synthetic-prompts",
     # Of a comparison

@@ -349,6 +349,9 @@ def _notes(run: Run, table: RequestTable) -> Iterator[Finding]:
             "were not sent.",
             "Raise max_model_len to send them.",
         )
+    if run.workload_note:
+        remedy = "If a column was misread or missed, name it with `columns`."
+        yield Finding("workload-file", "info", run.workload_note, remedy)
     if run.model.random_weights:
         yield Finding(
             "random-weights",
