@@ -59,7 +59,7 @@ def in_page(results, folder):
     return [list(line) for line in zip(*cells, strict=True)]
 
 
-@pytest.mark.parametrize("read", [in_terminal, in_markdown, in_json, in_workbook])
+@pytest.mark.parametrize("read", [in_terminal, in_markdown, in_json, in_workbook, in_page])
 def test_every_format_shows_the_same_fleets(read, tmp_path):
     store_run(tmp_path, trial("h100-sxm"), closed_loop(tpot=0.02))
     store_run(tmp_path, trial("h200", 2), closed_loop(tpot=0.005))
