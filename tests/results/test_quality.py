@@ -191,7 +191,7 @@ def test_the_baseline_on_the_same_host_is_preferred_if_it_has_answers(tmp_path):
 
 @pytest.mark.parametrize(
     ("own", "rival", "lossy"),
-    [("fp8", None, True), ("awq", "fp8", True), ("fp8", "awq", False), ("fp8", "fp8", False)],
+    [("fp8", None, True), ("awq", "fp8", True), ("fp8", "awq", False), ("fp32", None, False)],
 )
 def test_a_checkpoint_is_lossy_beside_a_more_precise_one(tmp_path, own, rival, lossy):
     for name, quantization, tpot in (("a", own, 0.001), ("b", rival, 0.01)):

@@ -1,5 +1,6 @@
 """Gives each trial the verdict of its stored quality check, or says that it needs one."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from pertoken.results.answers import Verdict, compare
 from pertoken.results.row import Row
 from pertoken.results.trials import RunResult, TrialResult
 
-_FULL_PRECISION = ("auto", "bfloat16", "bf16", "float16", "fp16", "f16", "float32", "f32")
+_FULL_PRECISION = re.compile(r"(?i)auto|b?(f|fp|float)(16|32)")
 
 
 class Verdicts:
@@ -105,7 +106,7 @@ def _losses(trial: TrialResult, family: Sequence[TrialResult]) -> Iterator[str]:
         not one.quantization or (one.weights_gib or 0) > (row.weights_gib or 0) for one in others
     )
     weights = engine.quantization or (larger and row.quantization)
-    if weights and weights.lower() not in _FULL_PRECISION:
+    if weights and not _FULL_PRECISION.fullmatch(weights):
         yield f"{weights} weights"
-    if engine.kv_cache_dtype.lower() not in _FULL_PRECISION:
+    if not _FULL_PRECISION.fullmatch(engine.kv_cache_dtype):
         yield f"{engine.kv_cache_dtype} KV cache"
