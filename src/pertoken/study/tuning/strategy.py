@@ -140,7 +140,7 @@ class Strategy:
         """Of the difference between their speeds, given the tries."""
         covariance, shared = self._covariance, self._with_tries(one) - self._with_tries(other)
         variance = covariance(one, one) + covariance(other, other) - 2 * covariance(one, other)
-        return math.sqrt(max(variance - shared @ self._inverse @ shared, 1e-9))
+        return math.sqrt(max(variance - float(shared @ self._inverse @ shared), 1e-9))
 
     def _with_tries(self, candidate: Candidate) -> NDArray[np.float64]:
         return np.array([self._covariance(candidate, one.candidate) for one in self._known])
