@@ -118,16 +118,28 @@ def keystrokes() -> int:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(file.as_uri())
-        print("| Box | Figures, median s | Slowest, s | With the charts, median s |")
+        profiler = page.context.new_cdp_session(page)
+        profiler.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def cpu_seconds() -> float:
+            metrics = profiler.send("Performance.getMetrics")["metrics"]
+            return float(next(each["value"] for each in metrics if each["name"] == "TaskDuration"))
+
+        # The form is at the top of the screen, with the first ranking and its charts below it.
+        page.set_viewport_size({"width": 1280, "height": 1200})
+        page.evaluate("document.forms[0].scrollIntoView()")
+        print("| Box | Figures, median s | With the charts, median s | Both, mean CPU s |")
         print("|---|--:|--:|--:|")
         medians = []
         for name, texts in edits.items():
-            (box := page.wait_for_selector(f'[name="{name}"]', state="visible")).focus()
-            page.wait_for_timeout(2000)
+            box = page.query_selector(f'[name="{name}"]')
+            page.evaluate(KEYSTROKE, [box, texts[-1]])
+            page.wait_for_selector("body:not(.drawing)")
+            before = cpu_seconds()
             times = [page.evaluate(KEYSTROKE, [box, text]) for text in texts * 10]
             figures, charts = zip(*times, strict=True)
             medians.append(statistics.median(figures))
-            cells = (medians[-1], max(figures), statistics.median(charts))
+            cells = (medians[-1], statistics.median(charts), (cpu_seconds() - before) / len(times))
             print(f"| {name} | {' | '.join(f'{seconds:.3f}' for seconds in cells)} |")
     return int(max(medians) > MOST_KEYSTROKE_SECONDS)
 

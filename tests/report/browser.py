@@ -28,33 +28,39 @@ _FIGURES = """html => {
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """A module's tests share one tab, since each new one starts a process."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield (chromium := playwright.chromium.launch(executable_path=shutil.which("chromium")))
-        chromium.close()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser.new_page(offline=True)
+        browser.close()
 
 
 @pytest.fixture
-def visit(browser, tmp_path, monkeypatch):
+def visit(tab, tmp_path, monkeypatch):
     """Open some results, or a file. Any error or request in the page fails the test."""
     monkeypatch.chdir(tmp_path)
-    troubles, pages = [], []
+    troubles = []
+    listeners = {
+        "pageerror": lambda error: troubles.append(error.stack),
+        "requestfailed": lambda request: troubles.append(request.url),
+        "console": lambda said: said.type == "error" and troubles.append(said.text),
+    }
 
-    def open_page(shown, width=1280, **options):
+    def open_page(shown, width=1280, color_scheme="light"):
         (file,) = [shown] if isinstance(shown, Path) else report.write(shown, tmp_path / "a.html")
-        viewport = {"width": width, "height": 900}
-        pages.append(page := browser.new_page(viewport=viewport, offline=True, **options))
-        page.on("pageerror", troubles.append)
-        page.on("requestfailed", troubles.append)
-        page.on("console", lambda said: said.type == "error" and troubles.append(said.text))
-        page.goto(file.as_uri())
-        return page
+        tab.set_viewport_size({"width": width, "height": 900})
+        tab.emulate_media(media="null", color_scheme=color_scheme)
+        tab.goto(file.as_uri())
+        return tab
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    for page in pages:
-        page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert troubles == []
 
 

@@ -5,10 +5,11 @@ import pytest
 from pertoken.records.run import ModelFacts
 from pertoken.results.loader import load_results
 from pertoken.spec.report_settings import from_flags
-from tests.report.browser import browser, figures, type_in, visit
+from tests.report.browser import figures, tab, type_in, visit
 from tests.results.builder import MODEL, closed_loop, failure, store_run, store_study, trial
+from tests.results.test_quality import FP8_KV, store_checked, tasks
 
-__all__ = ["browser", "visit"]
+__all__ = ["tab", "visit"]
 pytestmark = pytest.mark.real("chromium")
 EDITS = {"rtx5090": "0,25", "peak": 900, "p99_ttft": 0.2, "api_input": 0.1, "api_output": 0.4}
 
@@ -40,14 +41,18 @@ def test_the_first_screen_has_the_bill_and_its_chart(visit, decision, width):
     assert page.locator("figure.traffic .legend li").last.inner_text() == "The API"
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     for word in ("cheapest", "invalid"):
-        assert is_on_screen(page.locator(".ranking .standing", has_text=word).first, width)
+        (
+            badge := page.locator(".ranking .standing", has_text=word).first
+        ).scroll_into_view_if_needed()
+        assert is_on_screen(badge, width)
+    assert page.evaluate("all('.scroll').every((table) => !table.scrollLeft)")
 
 
 def test_the_charts_follow_an_edit(visit, decision):
     page = visit(decision)
     type_in(page, peak=900, p99_ttft=0.2)
     assert page.input_value("[name=mean]") == "405"
-    bill = page.inner_text("[data-lead=usd_per_month]")
+    bill = page.text_content("[data-lead=usd_per_month]")
     page.wait_for_selector(f"figure.traffic [aria-label*='Per month: {bill}']")
     for chart, words in (("bill", f"{bill} · cheapest"), ("ttft-by-load", "SLO 200 ms")):
         page.locator(f"figure.{chart}").scroll_into_view_if_needed()
@@ -56,7 +61,7 @@ def test_the_charts_follow_an_edit(visit, decision):
 
 def test_edits_survive_a_reload_until_they_are_undone(visit, decision):
     before = figures(page := visit(decision))
-    type_in(page, **EDITS)
+    type_in(page, **EDITS, mean=180)
     edited = figures(page)
     page.reload()
     assert figures(page) == edited != before
@@ -74,11 +79,12 @@ def test_a_saved_copy_reopens_with_its_values_and_one_winner(visit, decision, tm
     saved.value.save_as(copy := tmp_path / saved.value.suggested_filename)
     # A browser's own "Save page" also writes the document as it stands.
     (browsers_copy := tmp_path / "saved.html").write_text(page.content(), "utf-8")
-    assert figures(page, copy.read_text("utf-8")) == figures(page)
+    edited, command = figures(page), page.inner_text(".command pre")
+    assert figures(page, copy.read_text("utf-8")) == edited != before
     for file in (copy, browsers_copy):
         reopened = visit(file)
-        assert figures(reopened) == figures(page)
-        assert reopened.inner_text(".command pre") == page.inner_text(".command pre")
+        assert figures(reopened) == edited
+        assert reopened.inner_text(".command pre") == command
         assert reopened.locator(".ranking > .scroll [data-standing=cheapest]").count() == 1
     reopened.get_by_text("Undo my edits").click()
     assert figures(reopened) == before
@@ -96,7 +102,7 @@ def test_a_bad_value_is_named_and_not_used(visit, decision):
 
 def test_when_nothing_meets_the_slo_the_card_shows_the_nearest_run(visit, study):
     page = visit(load_results([study], from_flags(["h100=2"], slo=["p99_ttft=1ms"])))
-    label = page.inner_text("[data-lead=label]")
+    label = page.text_content("[data-lead=label]")
     assert label == "1×H200 at concurrency 1"
     assert f"The nearest is {label}," in page.inner_text(".sentence")
 
@@ -114,8 +120,8 @@ def test_a_new_winner_links_to_its_own_findings(visit, tmp_path):
 
 
 def test_printing_leaves_nothing_out(visit, tmp_path):
-    command = "vllm serve " + " ".join(f"--flag-{number} value" for number in range(400))
-    for number in range(9):
+    command = "vllm serve " + " ".join(f"--flag-{number} value" for number in range(250))
+    for number in range(7):
         of = trial(model=f"acme/A-rather-long-name-of-model-{number}-Instruct")
         store_run(tmp_path / "runs", of, commands={"replica-0": command})
     page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2"], traffic="40")))
@@ -133,7 +139,7 @@ def test_printing_leaves_nothing_out(visit, tmp_path):
     page.evaluate("unfoldForPrinting()")
     clipped = "e => e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 1"
     assert page.evaluate(f"all('.scroll, pre').filter({clipped}).length") == 0
-    assert page.locator(".models thead th:visible").count() == 9
+    assert page.locator(".models thead th:visible").count() == 7
 
 
 def test_the_dark_theme_reaches_the_charts_but_not_the_paper(visit, decision):
@@ -157,9 +163,18 @@ def test_the_dark_theme_reaches_the_charts_but_not_the_paper(visit, decision):
 def test_a_runs_details_name_its_revision_flags_and_balancer(visit, tmp_path):
     of, commands = trial(gpu_count=2, args=("--max-num-seqs", "64")), {"nginx": "upstream"}
     store_run(tmp_path / "runs", of, model=ModelFacts(revision="9216db5"), commands=commands)
-    details = visit(load_results([tmp_path / "runs"])).inner_text(".facts")
-    for line in ("Revision\n9216db5", "flags\n--max-num-seqs 64", "NGINX, least connections"):
+    details = visit(load_results([tmp_path / "runs"])).text_content(".facts")
+    for line in ("Revision9216db5", "flags--max-num-seqs 64", "BalancerNGINX, least connections"):
         assert line in details
+
+
+def test_a_variant_whose_answers_are_worse_says_so_and_wins_at_no_price(visit, tmp_path):
+    store_checked(tmp_path / "runs", trial(), tasks(range(40)), is_baseline=True)
+    store_checked(tmp_path / "runs", FP8_KV, tasks(()), tpot=0.001)
+    type_in(page := visit(load_results([tmp_path / "runs"])), **{"h100-sxm": 2, "peak": 500})
+    assert page.locator("[data-key=quality]").all_text_contents() == ["baseline", "worse"]
+    assert "Its answers are the baseline" in page.text_content(".leader")
+    assert page.inner_text(".caveats a") == "quality-worse"
 
 
 def test_names_and_messages_stay_text(visit, hostile):

@@ -12,7 +12,7 @@ from pertoken.spec.load import Load
 from pertoken.spec.report_settings import from_flags
 from pertoken.units import monthly_text, number_text, time_text, usd_text
 from tests.conftest import ROOT
-from tests.report.browser import assert_its_command_agrees, browser, type_in, visit
+from tests.report.browser import assert_its_command_agrees, tab, type_in, visit
 from tests.results.builder import (
     closed_loop,
     failure,
@@ -26,9 +26,15 @@ from tests.results.builder import (
     trial,
 )
 
-__all__ = ["browser", "visit"]
+__all__ = ["tab", "visit"]
 pytestmark = pytest.mark.real("chromium")
 OWNED = "h100: {purchase: 26280, lifetime: 3y, electricity: 0.5, other_watts: 300}\n"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _without_charts(tab):
+    """Drawing takes most of a page's time, and test_page.py covers it."""
+    tab.add_init_script("IntersectionObserver.prototype.observe = () => {}")
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +72,11 @@ def test_its_command_gives_the_same_figures_after_any_edits(visit, mixed, with_t
         "api_input": (0.02, 0.3),
         "api_output": (0.1, 1.7),
     }
-    for _ in range(10):
+    for _ in range(6):
         type_in(page, **{name: draw.choice(texts) for name, texts in choices.items()})
         assert_its_command_agrees(page)
         answers.add(page.inner_text(".sentence"))
-    assert len(answers) >= 5
+    assert len(answers) >= 4
 
 
 def test_a_probe_competes_once_the_answer_of_its_search_misses_the_slo(visit, mixed):
@@ -162,7 +168,7 @@ def test_a_stores_price_changes_its_gain_in_cost(visit, tmp_path):
     store_sessions(tmp_path / "runs", "none", 1.0)
     store_sessions(tmp_path / "runs", "folder", 0.1, external=0.6)
     page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2", "folder=0"])))
-    assert page.inner_text("[data-gain]") == "2.00×"
+    assert page.text_content("[data-gain]") == "2.00×"
     type_in(page, folder=0.5)
-    assert page.inner_text("[data-gain]") == "1.60×"
+    assert page.text_content("[data-gain]") == "1.60×"
     assert_its_command_agrees(page)

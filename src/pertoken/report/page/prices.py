@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pertoken.report import notes
+from pertoken.report import notes, text
 from pertoken.results import grouped
 from pertoken.results.cost import Charge
 from pertoken.results.trials import TrialResult
@@ -21,7 +21,7 @@ class PriceBox(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"price of {self.key}"
+        return text.safe(f"price of {self.key}")
 
     @property
     def usd(self) -> float | None:

@@ -11,7 +11,13 @@ function withStorage(use) {
 }
 
 function restoreEdits() {
-  withStorage((storage) => storageKey in storage && fill(JSON.parse(storage[storageKey])));
+  withStorage((storage) => {
+    const texts = JSON.parse(storage[storageKey] ?? JSON.stringify(typedTexts()));
+    // The mean's default follows the peak, and must do so before a typed mean can be told from it.
+    fill(texts);
+    readSettings();
+    fill(texts);
+  });
 }
 
 function keepEdits() {
