@@ -1,4 +1,4 @@
-# pertoken tune studies/hopper-tuning.yaml --max-time 24m
+# pertoken tune studies/hopper-tuning.yaml --max-time 15m
 name: hopper-tuning
 
 prices:
@@ -10,4 +10,5 @@ deployments:
     args: --load-format dummy   # random weights in the real model's shape
 
 workload: {input_tokens: 1000, output_tokens: 150}
+load: {concurrency: auto}
 slo: {p99_ttft: 1s, p99_tpot: 25ms}

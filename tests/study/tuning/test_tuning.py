@@ -104,6 +104,12 @@ def test_it_says_so_if_nothing_beats_the_defaults(lab, starts):
     assert "--kernel usual" in said
 
 
+def test_it_says_so_if_there_was_time_for_nothing_but_the_defaults(lab, starts, monkeypatch):
+    monkeypatch.setattr(Budget, "seconds_left", lambda _: 300)
+    *_, said = tune_kernels(lab, "usual", "fast")
+    assert "There was time to try only the defaults" in said
+
+
 def test_time_is_kept_back_for_the_confirmation_and_a_later_tuning_goes_on(
     lab, starts, monkeypatch
 ):

@@ -63,6 +63,8 @@ def _verdict(tuning: Tuning, best: Candidate) -> tuple[Candidate, str]:
     """The candidate to serve, which is the defaults unless another clearly beats them."""
     defaults, within = tuning.space.defaults, slo.within(tuning.host.study.report_settings.slo)
     own, other = (_figures(tuning.latest[each]) for each in (best, defaults))
+    if best == defaults and tuning.ending == "limit" and len(tuning.tries) == 1:
+        return best, f"There was time to try only the defaults{within}: {own}."
     if best == defaults:
         return best, f"Nothing that was tried beats the defaults{within}: {own}."
     label = tuning.space.label(best)
