@@ -8,15 +8,19 @@ import pytest
 
 from pertoken.errors import InputError
 from pertoken.hosts import bootstrap
-from pertoken.quality import harness
+from pertoken.quality import harness, stored
+from pertoken.records.quality import Answer, Replies, StoredCheck
 from pertoken.results.loader import load_results
 from pertoken.spec.quality import Quality
 from pertoken.study.preview import preview
+from pertoken.study.quality_check import QualityCheck
 from pertoken.study.reader import read_study
 from tests.hosts.conftest import SLURM, SSH, Heard
 from tests.quality import engine
 
 SMALL = {"samples": 4}
+# A dry run does not connect to it.
+UNREACHED = {"box": {"ssh": "box", "gpu": "cpu"}}
 
 
 def write(lab, *faults, hosts=None, **keys):
@@ -58,6 +62,32 @@ def test_a_study_asks_only_for_the_answers_that_it_lacks(lab):
     assert measured(lab) == ({"sound": "same", "drift": "baseline"}, ["drift"])
 
 
+@pytest.mark.parametrize(("first", "seed"), [("sound", 1), ("other", 0)])
+def test_a_variant_that_left_the_study_stays_worse(lab, first, seed):
+    write(lab, "sound", "garbage", quality=SMALL)
+    measured(lab)
+    write(lab, *dict.fromkeys([first, "sound"]), quality=SMALL | {"seed": seed})
+    verdicts = measured(lab)[0]
+    assert (verdicts[first], verdicts["garbage"]) == ("baseline", "worse")
+
+
+def test_questions_that_the_baseline_refuses_are_counted(lab):
+    write(lab, "base", "sound", quality=SMALL)
+    assert measured(lab)[0] == {"base": "baseline", "sound": "same"}
+    notes = " ".join(trial.quality_note for trial in load_results([lab.results]).trials)
+    assert "The baseline refused some questions (conversation: 4, tool call: " in notes
+
+
+def test_a_failed_check_does_not_replace_one_that_got_further(lab):
+    study = read_study(write(lab, "sound", hosts=UNREACHED, quality=SMALL))
+    (host,) = preview(study, lab.results, Heard(), force=False)
+    check = QualityCheck(lab.results, host.assignments[0].assignment)
+    some = Replies(answers={"a": Answer(kind="sums", question="", text="")}, error="lm-eval failed")
+    check.keep(some)
+    check.keep(Replies(error="the server did not start"))
+    assert stored.read(check.file, StoredCheck).replies == some
+
+
 def test_a_server_that_dies_in_the_check_is_an_error_and_keeps_its_runs(lab):
     write(lab, "sound", "dies", quality=SMALL)
     (error,) = lab.measure().errors
@@ -96,10 +126,12 @@ def test_an_ssh_host_gets_the_controllers_version_of_lm_eval(monkeypatch):
     assert set(bootstrap._requirements()) - set(without) == {"lm-eval[api]==0.4.99"}
 
 
-def test_a_dry_run_finds_a_missing_file_of_prompts(lab):
-    hosts = {"box": {"ssh": "box", "gpu": "cpu"}}
-    study = read_study(write(lab, "sound", hosts=hosts, quality={"prompts": "none.jsonl"}))
-    with pytest.raises(InputError, match=r"none\.jsonl"):
+@pytest.mark.parametrize(("name", "cause"), [("none", ""), ("few", "at least 8 .* has 7")])
+def test_a_dry_run_finds_a_file_of_prompts_that_is_missing_or_too_short(lab, name, cause):
+    rows = (json.dumps({"prompt": f"Question {number % 7}"}) for number in range(20))
+    (lab.folder / "few.jsonl").write_text("\n".join(rows))
+    study = read_study(write(lab, "sound", hosts=UNREACHED, quality={"prompts": f"{name}.jsonl"}))
+    with pytest.raises(InputError, match=rf"{name}\.jsonl.*{cause}"):
         preview(study, lab.results, Heard(), force=False)
 
 

@@ -119,7 +119,14 @@ def test_the_summary_gives_the_scores_of_lm_eval_and_counts_what_was_left_out():
     baseline = built_in | tasks(range(90), 100, "gsm8k") | tasks(range(3), 3, "retrieval")
     summary = judged(baseline, built_in | tasks(range(89), 100, "gsm8k"), built_in).summary
     assert "It solved 89 of 100 gsm8k tasks, and the baseline 90." in summary
-    assert "not asked 3 of the baseline's questions" in summary
+    assert "not asked some questions (retrieval: 3)" in summary
+
+
+@pytest.mark.parametrize("retrieval", [{}, tasks((), 4, "retrieval")], ids=["refused", "lost"])
+def test_a_variant_that_solves_none_of_a_small_kind_is_not_the_same(retrieval):
+    others = tasks(range(40)) | texts()
+    verdict = judged(others | tasks(range(4), 4, "retrieval"), others | retrieval)
+    assert (verdict.outcome, "retrieval" in verdict.summary) == ("inconclusive", True)
 
 
 def test_a_variant_is_not_blamed_for_a_damaged_baseline():
@@ -179,6 +186,17 @@ def test_a_winner_says_how_its_check_went(tmp_path):
     assert f"{own}: damaged" in load_results([tmp_path]).skipped[0]
     own.unlink()
     assert "lossy (fp8 KV cache), and its answers were not" in " ".join(ranking(tmp_path).caveats)
+
+
+def test_a_lossy_baseline_that_wins_says_that_nothing_checked_it(tmp_path):
+    store_checked(tmp_path, FP8_KV, tasks(range(40)), is_baseline=True)
+    assert "lossy (fp8 KV cache), and nothing checks" in " ".join(ranking(tmp_path).caveats)
+
+
+def test_a_winner_that_missed_its_familys_check_says_so(tmp_path):
+    store_checked(tmp_path, trial(), tasks(range(40)), is_baseline=True)
+    store_run(tmp_path, trial(args=("--enforce-eager",)), closed_loop(20, tpot=0.001))
+    assert "Its answers were not checked" in " ".join(ranking(tmp_path).caveats)
 
 
 def test_the_baseline_on_the_same_host_is_preferred_if_it_has_answers(tmp_path):

@@ -1,5 +1,6 @@
 """One check of running servers. The agent makes it, beside them."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -28,17 +29,19 @@ def run_check(
 ) -> Replies:
     """After a failure, it returns what was answered before."""
     count, answers, again = len(suite.questions), Answers(), Answers()
+    refused, error = Counter[str](), None
 
     def report(before: int, done: int) -> None:
         progress("checking answers", before + done, count * (1 + suite.twice))
 
     try:
         answers = ask(servers, suite.questions, 0, cancelled, partial(report, 0))
+        refused.update(one.kind for one in suite.questions if one.id not in answers)
         if suite.twice:
             again = ask(servers, suite.questions, 1, cancelled, partial(report, count))
         for task in suite.lm_eval:
             progress(f"running lm-eval on {task}", None, None)
             answers |= harness.evaluate(servers, task, suite.lm_eval_limit, cancelled)
-    except ServerError as error:
-        return Replies(answers=answers, again=again, error=str(error))
-    return Replies(answers=answers, again=again)
+    except ServerError as failure:
+        error = str(failure)
+    return Replies(answers=answers, again=again, refused=dict(refused), error=error)

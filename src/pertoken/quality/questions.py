@@ -74,8 +74,9 @@ def questions(samples: int, seed: int, context: int, prompts: str | None = None)
     found = [task(generator(task.__name__, n)) for task in _TASKS for n in range(samples)]
     count = min(samples, max(_FEWEST_RETRIEVALS, samples * _MEAN_RETRIEVAL_TOKENS // context))
     found += [_retrieval(generator("retrieval", n), context) for n in range(count)]
-    texts = _own_texts(prompts, seed) if prompts else _passage_starts(generator())
-    for text in itertools.islice(texts, samples * _TEXTS_PER_SAMPLE):
+    count = samples * _TEXTS_PER_SAMPLE
+    texts = own_texts(prompts, seed, count) if prompts else _passage_starts(generator())
+    for text in itertools.islice(texts, count):
         found.append(Question(kind="text", prompt=text, max_tokens=_TEXT_TOKENS))
     return list({question.id: question for question in found}.values())
 
@@ -177,7 +178,12 @@ def _passage_starts(draw: random.Random) -> Iterator[str]:
     return (text for texts in itertools.zip_longest(*cut) for text in texts if text)
 
 
-def _own_texts(path: str, seed: int) -> Iterator[Any]:
-    """Rows of the user's file, drawn at random and read as a custom workload's are."""
+def own_texts(path: str, seed: int, most: int) -> list[Any]:
+    """Different rows of the user's file, drawn at random and read as a custom workload's are."""
     workload = Custom(path=path, endpoint="chat", seed=seed, reuse_prompts=True, oversample=False)
-    return (prompt.content for prompt in workloads.prompts(PromptBuilder(workload, Tokenizer())))
+    texts = {}
+    for prompt in workloads.prompts(PromptBuilder(workload, Tokenizer())):
+        texts[repr(prompt.content)] = prompt.content
+        if len(texts) == most:
+            break
+    return list(texts.values())

@@ -38,6 +38,8 @@ class Replies(Struct, frozen=True, kw_only=True):
     answers: Answers = {}
     # A baseline answers again in another order, which shows how much it disagrees with itself.
     again: Answers = {}
+    # How many questions of each kind the servers refused.
+    refused: dict[str, int] = {}
     # Why the check did not finish.
     error: str | None = None
 

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,14 +11,13 @@ import numpy as np
 from pertoken.records.quality import Answer, Answers, Replies
 from pertoken.results import grouped
 from pertoken.results.intervals import student_t
+from pertoken.spec.quality import FEWEST_TEXTS
 
 Outcome = Literal["baseline", "same", "worse", "inconclusive"]
 # The chance that luck alone loses so many tasks: below these, a loss is proven, and is suspected.
-_PROVEN, _SUSPECTED = 0.005, 0.05
+_PROVEN, _SUSPECTED = 0.005, 0.1
 # With no token probabilities, `same` takes this many tasks that the baseline got right.
 _FEWEST_SOLVED = 20
-# An interval needs this many texts.
-_FEWEST_TEXTS = 8
 # Engines write a special token, or a part of a character, each in their own way.
 _UNREADABLE = re.compile(r"|<[^\s<>]{2,}>|.*\ufffd.*|bytes:.*", re.DOTALL)
 _LEAST_LOGPROB = -20.0
@@ -99,23 +98,30 @@ def compare(baseline: Replies, variant: Replies, tolerance: float) -> Verdict:
     failed = [one for one in by_kind if one.is_worse(tolerance, _PROVEN)]
     suspected = [one for one in by_kind if one.is_worse(tolerance, _SUSPECTED)]
     outcome, remark = _without_proven_loss(tasks, divergence, tolerance)
+    left_out = Counter(a.kind for id, a in baseline.answers.items() if id not in variant.answers)
+    compared = {one.kind for id, one in baseline.answers.items() if id in variant.answers}
+    incomplete = left_out.keys() - compared or baseline.error or variant.error
     if failed:
         outcome, remark = "worse", ""
-    elif outcome == "same" and (suspected or baseline.error or variant.error):
+    elif outcome == "same" and (suspected or incomplete):
         outcome = "inconclusive"
     of_lm_eval = (one for one in by_kind if one.of_lm_eval)
     shown = [*dict.fromkeys([tasks, *(failed or suspected)[:_EXAMPLES], *of_lm_eval]), divergence]
-    left_out = len(baseline.answers.keys() - variant.answers.keys())
     sentences = [
         *shown,
         remark or f"The tolerance is {tolerance * 100:g}%.",
-        left_out and f"It refused or was not asked {left_out:,} of the baseline's questions.",
+        left_out and f"It refused or was not asked some questions ({_counts(left_out)}).",
+        baseline.refused and f"The baseline refused some questions ({_counts(baseline.refused)}).",
         variant.error and f"Its check did not finish: {variant.error}.",
         baseline.error and f"The baseline's check did not finish: {baseline.error}.",
     ]
     if outcome == "worse":
         sentences += _examples(baseline, variant.answers, {one.kind for one in failed})
     return Verdict(outcome, " ".join(str(one) for one in sentences if one), divergence, tasks)
+
+
+def _counts(by_kind: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind}: {count:,}" for kind, count in sorted(by_kind.items()))
 
 
 def _without_proven_loss(
@@ -151,7 +157,7 @@ def _task_scores(baseline: Replies, variant: Answers) -> Iterator[TaskScores]:
 def _divergence(baseline: Answers, variant: Answers) -> Divergence | None:
     texts = (list(_divergences(one, variant[id])) for id, one in baseline.items() if id in variant)
     pairs = [(sum(text), len(text)) for text in texts if text]
-    if len(pairs) < _FEWEST_TEXTS:
+    if len(pairs) < FEWEST_TEXTS:
         return None
     sums, counts = np.array(pairs).T
     mean = sums.sum() / counts.sum()

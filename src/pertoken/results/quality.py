@@ -11,7 +11,7 @@ from pertoken import engines
 from pertoken.errors import StoreError
 from pertoken.quality import stored
 from pertoken.records.finding import Finding
-from pertoken.records.quality import StoredCheck
+from pertoken.records.quality import CheckHeader, StoredCheck
 from pertoken.results import grouped
 from pertoken.results.answers import Verdict, compare
 from pertoken.results.row import Row
@@ -40,7 +40,7 @@ class Verdicts:
                 return Verdict("baseline")
             found = self._baselines(file.parents[1])
             own = [one for one in found if one[1].baseline == check.baseline]
-            own.sort(key=lambda one: (one[1].host == check.host, one[1].date), reverse=True)
+            own.sort(key=lambda one: _nearness(one[1], check), reverse=True)
             nearest_first = (self._baseline(path) for path, _ in own)
             baseline = next((one for one in nearest_first if one.replies.answers), None)
         except StoreError as error:
@@ -49,6 +49,11 @@ class Verdicts:
         if baseline is None:
             return Verdict("inconclusive", "Its baseline has no answers to compare with.")
         return compare(baseline.replies, check.replies, baseline.tolerance)
+
+
+def _nearness(baseline: CheckHeader, check: CheckHeader) -> tuple[bool, bool, str]:
+    """The same questions count most, then the same host, and then the latest date."""
+    return baseline.suite == check.suite, baseline.host == check.host, baseline.date
 
 
 def verdicts_of(runs: Sequence[RunResult], skipped: list[str]) -> dict[Path, Verdict]:
@@ -69,10 +74,13 @@ def with_quality(
 ) -> Iterator[TrialResult]:
     """`verdicts` are by the folder of a run."""
     families = grouped(trials, lambda trial: trial.deployment.family_key)
+    real = {t.folder: verdicts.get(t.folder) for t in trials if _has_real_answers(t.row)}
+    checked = {trial.deployment.family_key for trial in trials if real.get(trial.folder)}
     for trial in trials:
-        row = trial.row
-        verdict = verdicts.get(trial.folder) if _has_real_answers(row) else None
-        note = _caveat(trial, verdict, families[trial.deployment.family_key])
+        row, family, verdict = trial.row, trial.deployment.family_key, real.get(trial.folder)
+        note = _caveat(trial, verdict, families[family])
+        if not (note or verdict) and trial.folder in real and family in checked:
+            note = "Its answers were not checked, unlike those of others in its family."
         row = replace(row, quality=verdict.outcome) if verdict else row
         trial = replace(trial, row=row, quality_note=note)
         if verdict and verdict.outcome == "worse":
@@ -88,12 +96,17 @@ def _has_real_answers(row: Row) -> bool:
 
 def _caveat(trial: TrialResult, verdict: Verdict | None, family: Sequence[TrialResult]) -> str:
     """What the trial must say about its answers if it wins."""
+    if verdict and verdict.outcome == "worse":
+        return ""
     if verdict and verdict.outcome == "same":
         return f"Its answers passed the quality check. {verdict.summary}"
     if verdict and verdict.outcome == "inconclusive":
         return f"Its quality check was inconclusive. {verdict.summary}"
-    if verdict or not (losses := " and ".join(_losses(trial, family))):
+    if not (losses := " and ".join(_losses(trial, family))):
         return ""
+    if verdict:
+        advice = "put a more precise deployment first in the study"
+        return f"It is lossy ({losses}), and nothing checks the baseline's own answers; {advice}."
     needs = "a study with quality: auto" if _has_real_answers(trial.row) else "a real run"
     needs = "real weights" if trial.row.random_weights else needs
     return f"It is lossy ({losses}), and its answers were not checked; that takes {needs}."

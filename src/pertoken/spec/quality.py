@@ -13,6 +13,8 @@ from pertoken.spec.values import Count, FilePath, Natural, Spec
 
 TOLERANCE = 0.02
 TASK_FILE = ".yaml"
+# The interval of a divergence needs this many texts.
+FEWEST_TEXTS = 8
 
 
 class Quality(Spec, frozen=True, kw_only=True):

@@ -42,17 +42,24 @@ class QualityCheck:
         return bool(check.replies.again or not (self.is_baseline and check.replies.answers))
 
     def keep(self, replies: Replies) -> None:
-        """A check that failed replaces none that finished, which may have found a fault."""
-        if not (replies.error and (earlier := self._stored()) and not earlier.replies.error):
+        """A check that failed replaces none that got further, which may have found a fault."""
+        old = self._stored()
+        further = old and (not old.replies.error or len(old.replies.answers) > len(replies.answers))
+        if not (replies.error and further):
             date = datetime.now(UTC).isoformat(timespec="seconds")
-            stored.write(self.file, self._record(replies, date, self._plan.suite_key))
+            self._replace(old, self._record(replies, date, self._plan.suite_key))
 
     def update(self) -> None:
         """Store this study's baseline and tolerance with the answers of an earlier one."""
         if old := self._stored():
-            new = self._record(old.replies, old.date, old.suite)
-            if new != old:
-                stored.write(self.file, new)
+            self._replace(old, self._record(old.replies, old.date, old.suite))
+
+    def _replace(self, old: StoredCheck | None, new: StoredCheck) -> None:
+        """A former baseline is kept, since variants that left the study are still judged by it."""
+        if old and old.is_baseline and (new.baseline, new.suite) != (old.baseline, old.suite):
+            stored.write(self.file.with_stem(f"{self.file.stem}_{old.baseline}_{old.suite}"), old)
+        if new != old:
+            stored.write(self.file, new)
 
     def _record(self, replies: Replies, date: str, suite: str) -> StoredCheck:
         return StoredCheck(

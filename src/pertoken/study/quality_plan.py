@@ -7,10 +7,10 @@ from pertoken.errors import InputError
 from pertoken.hosts.backends import BACKENDS
 from pertoken.quality import harness
 from pertoken.quality.check import Suite
-from pertoken.quality.questions import questions
+from pertoken.quality.questions import own_texts, questions
 from pertoken.records.node import Node
 from pertoken.spec.deployment import Deployment
-from pertoken.spec.quality import TASK_FILE, Quality
+from pertoken.spec.quality import FEWEST_TEXTS, TASK_FILE, Quality
 from pertoken.spec.study import Experiment, Study
 from pertoken.spec.workload import Custom
 
@@ -94,8 +94,14 @@ def _checked(study: Study) -> list[Experiment]:
 
 
 def _check_prompts(settings: Quality) -> None:
-    if settings.prompts:
-        workloads.kind(Custom(path=settings.prompts)).check()
+    if not (path := settings.prompts):
+        return
+    workloads.kind(Custom(path=path)).check()
+    if (count := len(own_texts(path, settings.seed, FEWEST_TEXTS))) < FEWEST_TEXTS:
+        raise InputError(
+            f"{path}: quality.prompts needs at least {FEWEST_TEXTS} different prompts, and this "
+            f"file has {count}"
+        )
 
 
 def _hash(path: str) -> str:
