@@ -39,6 +39,13 @@ def test_a_name_has_only_the_args_that_differ(tmp_path, report, ours, theirs, su
     assert [each.name.removeprefix("1×H200") for each in report("h200=2").trials] == suffixes
 
 
+def test_flags_are_named_where_the_layout_differs_too(tmp_path, report):
+    store_run(tmp_path, trial(gpu_count=2, replicas=2))
+    store_run(tmp_path, trial(gpu_count=2, tensor_parallel=2, replicas=1, args=("-q", "fp8")))
+    names = {each.name for each in report("h100=2").trials}
+    assert names == {"2×H100 SXM, 2×TP1", "2×H100 SXM, 1×TP2, quantization fp8"}
+
+
 @pytest.mark.parametrize("folders", [("monday", "friday"), ("a/results", "b/results")])
 def test_equal_trials_of_two_folders_are_named_by_their_folders(tmp_path, folders):
     first, second = (tmp_path / folder for folder in folders)

@@ -26,7 +26,7 @@ MaxCost = Annotated[
     str | None, typer.Option(metavar="USD", help="Stop once machine time has cost this.")
 ]
 MaxTime = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Stop after this long, like 45m.")
+    str | None, typer.Option(metavar="TIME", help="Stop after this long, like 45m or 1h30m.")
 ]
 Simulate = Annotated[
     bool, typer.Option("--simulate", help="Rehearse on the simulator, on this machine.")

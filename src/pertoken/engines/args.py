@@ -10,6 +10,7 @@ from pertoken.errors import InputError
 
 # These are refused. A flag that only might take a secret is passed on, and hidden when shown.
 _SECRET_FLAG = re.compile(r"--.*(api-?key|(hf|access|auth)-token|password|secret)")
+USE_FLAGS = "to compare settings, use flags: {max-num-seqs: [128, 256]}"
 _SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 # A switch's state, a value, several values, or an object to pass as JSON. None leaves the flag out.
 FlagValue = bool | str | float | list[str] | dict[str, Any] | None
@@ -83,8 +84,16 @@ def refuse_joined(words: Sequence[str]) -> None:
         if joined := re.match(r"(--?[A-Za-z][\w.-]*)(\s|=\S*\s+--[A-Za-z])", word):
             raise InputError(
                 f"each item of a list in args is one word of one command, but {joined[1]} has more "
-                "words in its item; to compare settings, use flags: {max-num-seqs: [128, 256]}"
+                f"words in its item; {USE_FLAGS}"
             )
+
+
+def refuse_repeated(words: Sequence[str], *names: str) -> None:
+    """As in `args: [--max-num-seqs=128, --max-num-seqs=256]`, which would measure only the last."""
+    for name in names:
+        own = (flag for flag in flags(words) if flag.is_one_of([name]))
+        if len({flag.value for flag in own if len(flag.positions) == 1}) > 1:
+            raise InputError(f"args is one command, but gives {name} several values; {USE_FLAGS}")
 
 
 def refuse_secrets(words: Sequence[str]) -> None:

@@ -16,6 +16,7 @@ from pertoken.engines.args import (
     flags,
     further_values,
     refuse_joined,
+    refuse_repeated,
     refuse_secrets,
     value_of,
     values_by_name,
@@ -137,6 +138,8 @@ class Engine(ABC):
     aliases: ClassVar[dict[str, str]] = {}
     # The switches that are or may be on by default, and that "--no-" turns off.
     on_by_default: ClassVar[tuple[str, ...]] = ()
+    # The flags whose value is the word "on" or "off". For any other, those words mean a switch.
+    on_or_off_flags: ClassVar[tuple[str, ...]] = ()
     # Flags that cannot be given in `args`, and the reason why.
     reserved_flags: ClassVar[dict[tuple[str, ...], str]] = {}
     # These are reserved too if the deployment has the key `kv_cache`.
@@ -225,6 +228,9 @@ class Engine(ABC):
         ]
 
     def _with_checked_args(self) -> Deployment:
+        keyed = (name for names in self.key_flags.values() for name in names)
+        tuned = (flag.name for flag in self.tunables.values())
+        refuse_repeated(self.deployment.args, *tuned, *self.planner_flags.values(), *keyed)
         deployment = self._with_flags_moved()
         refuse_joined(deployment.args)
         refuse_secrets(deployment.args)
@@ -302,6 +308,10 @@ class Engine(ABC):
     def flag_words(self, name: str, value: FlagValue) -> tuple[str, ...]:
         """The words that give a flag this value."""
         name, (long, negated, *_) = self._dashed(name), self.spellings(name)
+        if isinstance(value, bool) and long in self.on_or_off_flags:
+            value = "on" if value else "off"
+        elif isinstance(value, str) and not self._may_take_on_or_off(long):
+            value = {"on": True, "off": False}.get(value.lower(), value)
         if (
             value is False
             and long in self.on_by_default
@@ -413,6 +423,9 @@ class Engine(ABC):
     def relevant_log(cls, log: str) -> str:
         """The log without the prefixes and harmless errors that would hide a failure's cause."""
         return log
+
+    def _may_take_on_or_off(self, name: str) -> bool:
+        return name in self.on_or_off_flags
 
     def _dashed(self, name: str) -> str:
         if name.startswith("-"):

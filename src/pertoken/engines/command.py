@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from pertoken.engines.args import refuse_secrets, values_by_name
+from pertoken.engines.args import refuse_joined, refuse_secrets, values_by_name
 from pertoken.engines.base import Launch
 from pertoken.engines.gguf import GgufEngine
 from pertoken.engines.simulator import Simulator
@@ -64,8 +64,13 @@ class CustomCommand(GgufEngine):
         ):
             if asked and not self._mentions(key):
                 raise InputError(f"the engine's command must hold {key}, or it ignores the layout")
+        # A later word may be a whole command line that its program passes on.
+        refuse_joined(self.deployment.args[:1])
         refuse_secrets(self._template)
         return self.deployment
+
+    def _may_take_on_or_off(self, name: str) -> bool:
+        return True
 
     @property
     def takes_length(self) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pertoken.engines.args import FlagValue
 from pertoken.engines.base import Image, Launch, TunedFlag
 from pertoken.engines.gguf import GgufEngine
 from pertoken.engines.reported import GetJson, Metric, token_count, version_text
@@ -12,7 +11,6 @@ from pertoken.records.run import EngineFacts
 
 _DEFAULT_SLOTS = 4
 _DEFAULT_CONTEXT = 4096
-_ON_OR_OFF = ("--flash-attn", "--fit", "--reasoning")
 
 
 class LlamaCpp(GgufEngine):
@@ -70,6 +68,7 @@ class LlamaCpp(GgufEngine):
         ),
         *("--mmproj-auto", "--mmproj-offload", "--prefill-assistant", "--escape"),
     )
+    on_or_off_flags = ("--flash-attn", "--fit", "-fit", "--reasoning", "-rea", "--log-colors")
     reserved_flags = {
         ("--ctx-size", "-c"): "the key max_model_len sets the context of each request",
         ("--host", "--port"): "pertoken picks the address and the ports",
@@ -119,11 +118,6 @@ class LlamaCpp(GgufEngine):
         if deployment.tensor_parallel > 1 and self.arg("-sm", "--split-mode") is None:
             words += ["--split-mode", "tensor"]
         return [*words, *deployment.args]
-
-    def flag_words(self, name: str, value: FlagValue) -> tuple[str, ...]:
-        if isinstance(value, bool) and self.spellings(name)[0] in _ON_OR_OFF:
-            value = "on" if value else "off"
-        return super().flag_words(name, value)
 
     def entrypoint(self, program: str) -> str:
         official = self.image.startswith("ghcr.io/ggml-org/llama.cpp:")

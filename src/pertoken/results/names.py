@@ -1,8 +1,9 @@
 """The names of set-ups and loads, for tables, charts, sentences and progress lines alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pertoken.engines import variants
@@ -114,10 +115,13 @@ def _base_name(
 
 def _told_apart(trials: Sequence["TrialResult"], names: list[str]) -> list[str]:
     """Extend the names that several set-ups would share."""
+    # Flags are named even where the layout alone tells two set-ups on the same hardware apart.
+    labels = _flag_labels(trials, [trial.hardware for trial in trials])
+    flags = {t.folder: "" if t.row.name else text for t, text in zip(trials, labels, strict=True)}
     # Settings of the load and the workload are added only where two table rows would still match.
     for by_load, suffixes_of in (
-        (False, partial(_setting_suffixes, of_load=False)),
-        (True, partial(_setting_suffixes, of_load=True)),
+        (False, partial(_setting_suffixes, of_load=False, flags=flags)),
+        (True, partial(_setting_suffixes, of_load=True, flags={})),
         (False, _folder_suffixes),
     ):
         shown = [
@@ -139,22 +143,27 @@ def _folder_suffixes(trials: Sequence["TrialResult"]) -> list[str]:
     return [f" in {'/'.join(path[-depth:])}" for path in paths]
 
 
-def _setting_suffixes(trials: Sequence["TrialResult"], *, of_load: bool) -> list[str]:
-    """For each of these trials, as few settings as tell it from the others."""
+def _setting_suffixes(
+    trials: Sequence["TrialResult"], *, of_load: bool, flags: Mapping[Path, str]
+) -> list[str]:
+    """For each of these trials, its `flags`, and as few settings as tell it from the others."""
     suffixes, settings = [""] * len(trials), [trial.settings for trial in trials]
     keys = {k for each in settings for k in each if k.startswith(_OF_LOAD) == of_load}
     keys |= set() if of_load else {_FLAGS}
     rest = sorted(keys - set(_TRIED_FIRST), key=lambda key: (not key.startswith(_METADATA), key))
     for key in [*(key for key in _TRIED_FIRST if key in keys), *rest]:
         values = [each.get(key, "") for each in settings]
-        if key == _FLAGS:
+        required = key == _FLAGS and any(flags[trial.folder] for trial in trials)
+        if required:
+            values = [flags[trial.folder] for trial in trials]
+        elif key == _FLAGS:
             values = _flag_labels(trials, suffixes)
         elif key in _COMMAND_LINES:
             # These differ in nothing that a label could show, such as the order of their flags.
             numbers = {line: str(n) for n, line in enumerate(sorted(set(values) - {""}), 1)}
             values = [numbers.get(line, "") for line in values]
         pairs = list(zip(suffixes, values, strict=True))
-        if len(set(pairs)) > len(set(suffixes)):
+        if required or len(set(pairs)) > len(set(suffixes)):
             suffixes = [suffix + _setting_text(key, value) for suffix, value in pairs]
     return suffixes
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pertoken import engines
 from pertoken.engines import variants
 from pertoken.results import grouped
 from pertoken.results.trials import TrialResult
@@ -81,6 +82,8 @@ class Rivals:
             if _handicaps(trial) and _could_beat(trial, own[0])
         ]
         self._varied = _varied(trials)
+        by_flag = any(engines.of(trial.deployment).quantization for trial in trials)
+        self._labelled = (*_VARIED, "model.quantization") if by_flag else _VARIED
         conditions = [(trial, self._conditions(trial)) for trial in trials if trial.competes]
         # For each setting, the hardware that ran with each of its values.
         self._values: dict[str, dict[str, dict[str, None]]] = {}
@@ -108,7 +111,8 @@ class Rivals:
         own = self._conditions(winner)
         for key, values in self._values.items():
             ours = _value(winner, own, key)
-            alike = values.get(ours, {}) if key in _VARIED else {}
+            name = key.partition(" ")[0]
+            alike = values.get(ours, {}) if name in self._labelled else {}
             others = [
                 f"{value} on {_some(names)}"
                 for value, hardware in values.items()
@@ -116,7 +120,6 @@ class Rivals:
                 if value != ours
             ]
             if ours and others and len(values) > 1:
-                name = key.partition(" ")[0]
                 label = _LABELS.get(name, name.partition(".")[2] or name)
                 yield f"{label} ({ours} here, {_some(others)})"
 

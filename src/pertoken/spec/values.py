@@ -1,6 +1,5 @@
 """The base of every spec, and the kinds of value that specs share."""
 
-import math
 import re
 from typing import Annotated
 
@@ -28,6 +27,7 @@ Users = Annotated[Count, Meta(extra={"range": (1, limits.MOST_CONCURRENCY)})]
 Rate = Annotated[Positive, Meta(extra={"range": (limits.LEAST_RATE, limits.MOST_RATE)})]
 
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_TIME_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 
 
 def check_variable_names(env: dict[str, str]) -> None:
@@ -42,10 +42,13 @@ def without_tokens(env: dict[str, str]) -> dict[str, str]:
 
 
 def parse_seconds(text: str) -> float:
-    """Read "50ms", "2 s" or "1.5h". A bare number is refused: its unit would be a guess."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]+)", text.strip().lower())
-    if not match or match[2] not in _UNITS or not math.isfinite(float(match[1])):
-        raise InputError(f'"{text}" is not a length of time; write it like 50ms, 2s, 10m or 1h')
-    if (seconds := float(match[1]) * _UNITS[match[2]]) > limits.MOST_SECONDS:
+    """Read "50ms", "1.5h" or "1 h 30 min". A bare number is refused: its unit would be a guess."""
+    typed = text.strip().lower()
+    parts = re.findall(_TIME_PART, typed) if re.fullmatch(f"({_TIME_PART})+", typed) else []
+    units = [_UNITS.get(unit, 0) for _, unit in parts]
+    if not (units and all(units) and units == sorted(set(units), reverse=True)):
+        raise InputError(f'"{text}" is not a length of time; write it like 50ms, 2s, 10m or 1h30m')
+    seconds = sum(float(number) * unit for (number, _), unit in zip(parts, units, strict=True))
+    if seconds > limits.MOST_SECONDS:
         raise InputError(f'"{text}" is too long; the limit is {limits.MOST_SECONDS:,} s')
     return seconds

@@ -6,7 +6,7 @@ import re
 from msgspec.structs import replace
 
 from pertoken import engines
-from pertoken.engines.args import FlagValue
+from pertoken.engines.args import USE_FLAGS, FlagValue
 from pertoken.errors import InputError
 from pertoken.spec import axes
 from pertoken.spec.deployment import Deployment
@@ -29,6 +29,19 @@ def choices(node: YamlNode | None) -> list[FlagChoice]:
         found += (dict(zip(keys, row, strict=True)) for row in itertools.product(*options))
         axes.check_size(one, len(found))
     return found or [{}]
+
+
+def check_args(node: YamlNode | None) -> None:
+    """Refuse `args` that are written as a map, or as a list of commands."""
+    if node is None:
+        return
+    items = node.value if isinstance(node.value, list) else []
+    nested = any(isinstance(item.value, list | dict | None) for item in items)
+    if isinstance(node.value, dict) or nested or (items and not items[0].text):
+        raise node.error(
+            "args is one command, as text or as a list of words, with quotes around any that "
+            f"has brackets or braces; {USE_FLAGS}"
+        )
 
 
 def with_flags(deployment: Deployment, choice: FlagChoice) -> Deployment:

@@ -125,6 +125,7 @@ def _experiments(
     load = keys.pop("load", study.get("load", _with(entry, {})))
     scenarios = _scenarios(workload, load)
     search_layout = _take_auto(keys, "tensor_parallel")
+    engine_flags.check_args(keys.get("args"))
     choices = engine_flags.choices(keys.pop("flags", None))
     for key in keys.keys() & {"name", "family"}:
         keys[key].scalar(key)
