@@ -30,20 +30,23 @@ def value(words, flag):
 
 def test_prices_and_the_slo_choose_the_winner_and_an_id_overrules_them(measured, export):
     slow = measured(tpot=0.015, args=("--max-num-seqs", "8"))
-    measured(2, tpot=0.01, args=("--max-num-seqs", "64"))
+    fast = measured(2, tpot=0.01, args=("--max-num-seqs", "64"))
     assert value(export().command, "--max-num-seqs") == "8"
     assert value(export("--slo", "p99_tpot=12ms").command, "--max-num-seqs") == "64"
     named = export("--slo", "p99_tpot=12ms", "--traffic", "40", "--run", slow[-10:])
     assert value(named.command, "--max-num-seqs") == "8"
-    for words in ("not the winner", "misses the SLO", "sizes no fleet"):
+    for words in ("not the winner", f"(run {fast})", "misses the SLO", "sizes no fleet"):
         assert words in named.said
+    assert "a month" not in named.said
+    # 40 × 1.2 / 13.3 makes 4 copies of 2 GPUs, at $2 for 730 hours.
+    assert "8 H100 SXM GPUs, $11,680 a month" in export("--traffic", "40", "--run", fast).said
 
 
 @pytest.mark.parametrize(
     ("words", "price", "error"),
     [
         ((), None, "(?s)no winner.*no price.*--run h100"),
-        (("--slo", "p99_ttft=1ms"), "h100=2", "no winner.*No valid run meets"),
+        (("--slo", "p99_ttft=1ms"), "h100=2", "no winner.*\n.*No valid run meets.*$"),
         (("--run", "other"), None, "no run has the id"),
         (("--run", "h100"), None, "names 2 runs"),
         (("--listen", "0.0.0.0:80; include x"), "h100=2", "not an address"),
@@ -52,7 +55,9 @@ def test_prices_and_the_slo_choose_the_winner_and_an_id_overrules_them(measured,
         (("--cache-claim", "models"), "h100=2", "needs --format kubernetes"),
         (("--cache-claim", "My Models", *KUBERNETES), "h100=2", "not the name of a Persistent"),
         (("--image", "two words"), "h100=2", "not the name of an image"),
-        (("--model", "./weights"), "h100=2", "hub name or an absolute path"),
+        (("--image", ""), "h100=2", "not the name of an image"),
+        (("--model", "./weights"), "h100=2", "no such file or folder, and not a hub name"),
+        (("--model", ""), "h100=2", "hub name or an absolute path"),
     ],
 )
 def test_a_request_that_cannot_be_met_writes_nothing(
@@ -70,7 +75,7 @@ def test_several_rankings_need_a_choice_unless_they_share_a_winner(measured, exp
     # The slower workload gets 6.7 requests a second, and 40 × 1.2 / 6.7 is 7.2.
     assert export("--traffic", "40", *KUBERNETES).of_kind("Deployment")[0]["spec"]["replicas"] == 8
     other = measured(model="acme/Gadget-1B")
-    with pytest.raises(InputError, match=f"(?s)choose:.*--run {other}"):
+    with pytest.raises(InputError, match=f"(?s)choose one.*--run {other}"):
         export()
 
 
@@ -238,6 +243,9 @@ def test_local_files_are_mounted_or_else_named(measured, export, tmp_path):
     assert f"needs /models/mine and {template}" in made.said
     assert "name /far/away/lora, which could not be mounted" in made.said
     assert export("--model", MODEL).command[1] == MODEL
+    (weights := tmp_path / "models/other").mkdir(parents=True)
+    for name in ("models/other", "./models/other/"):
+        assert export("--model", name).command[1] == str(weights)
 
 
 def test_llama_cpp_loads_the_file_that_was_measured(measured, export):

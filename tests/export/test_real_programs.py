@@ -237,7 +237,8 @@ def test_kubernetes_accepts_the_manifests_and_schedules_the_fleet(measured, expo
     for one in nodes:
         assert kubectl("create", "-f", "-", input=json.dumps(one)).returncode == 0
     measured(2, replicas=3, args=("--note", *AWKWARD), env={"N": "y", "A_TOKEN": "secret"})
-    file = export("--format", "kubernetes", "--traffic", "40").folder / "kubernetes.yaml"
+    fleet = export("--format", "kubernetes", "--traffic", "40")
+    file = fleet.folder / "kubernetes.yaml"
     applied = kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", file)
     assert applied.returncode == 0, applied.stderr
 
@@ -247,6 +248,8 @@ def test_kubernetes_accepts_the_manifests_and_schedules_the_fleet(measured, expo
 
     wait_for(lambda: len(pods()) == 8)
     assert sorted(pod["nodeName"] for pod in pods()) == ["h100"] * 4 + ["unlabelled"] * 4
+    (step,) = (line.split()[1:] for line in fleet.said.splitlines() if "rollout status" in line)
+    assert kubectl(*step, "--watch=false").stdout.count("Waiting for deployment") == 2
     lone = next(pod["containers"][0] for pod in pods() if len(pod["containers"]) == 1)
     assert lone["args"][-2 - len(AWKWARD) : -2] == [word.replace("$", "$$") for word in AWKWARD]
 

@@ -19,6 +19,8 @@ from pertoken.spec.deployment import EXTERNAL_TIERS, Deployment
 
 FILE, PORT = "kubernetes.yaml", 8000
 NODE_CACHE = "/var/lib/pertoken"
+# Every object has this label, so that one selector finds them all.
+NAME_LABEL = "app.kubernetes.io/name"
 _ANY_ADDRESS = "0.0.0.0"
 _PROBE_SECONDS = 10
 # For each replica, beside any KV cache in the host's memory.
@@ -68,12 +70,14 @@ def manifests(
         pod = _Pod(name, replace(deployment, replicas=sharers), node, gpus, claim)
         documents += pod.documents(f"{name}-x{sharers}" if len(kinds) > 1 else name, count * copies)
         secrets.update(pod.secrets)
-    pods, labels = kinds.total() * copies, {"app.kubernetes.io/name": name}
+    pods, labels = kinds.total() * copies, {NAME_LABEL: name}
     ports = [{"name": "http", "port": PORT, "targetPort": "http"}]
     documents.append(_object("v1", "Service", name, spec={"selector": labels, "ports": ports}))
     if pods > 1:
         budget = {"maxUnavailable": 1, "selector": {"matchLabels": labels}}
         documents.append(_object("policy/v1", "PodDisruptionBudget", name, spec=budget))
+    for document in documents:
+        document["metadata"]["labels"] = labels
     return Manifests(portable.yaml_text(*documents), name, pods, sorted(secrets))
 
 
@@ -112,7 +116,7 @@ class _Pod:
             "containers": containers,
             "volumes": [{"name": name, **source} for name, source in self._volumes.items()],
         }
-        labels = {"app.kubernetes.io/name": self._name, "app.kubernetes.io/instance": title}
+        labels = {NAME_LABEL: self._name, "app.kubernetes.io/instance": title}
         spec = {
             "replicas": count,
             "selector": {"matchLabels": labels},

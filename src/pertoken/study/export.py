@@ -10,11 +10,14 @@ from pertoken.deploy import compose, kubernetes
 from pertoken.deploy.nginx import PeakLoad, parse_address
 from pertoken.errors import InputError
 from pertoken.redact import shown
+from pertoken.results import fleet_text
 from pertoken.results.analysis import Results
-from pertoken.results.ranking import Ranking
+from pertoken.results.ranking import Ranking, may_win
 from pertoken.results.row import source_group
 from pertoken.results.trials import TrialResult
 from pertoken.study.restore import Overrides, Restored
+
+_IDS = "`pertoken report DIR --json` lists the ids"
 
 
 class ChosenRun(NamedTuple):
@@ -49,16 +52,15 @@ def choose(results: Results, run_id: str | None) -> ChosenRun:
     setups = {(store.deployment_key(c.trial.deployment), c.trial.hardware) for c in firsts}
     if len(setups) == 1 and all(ranking.winner for ranking in rankings):
         return max(firsts, key=lambda choice: choice.copies)
-    if len(rankings) == 1:
-        raise InputError(
-            f"there is no winner to export. {rankings[0].answer}\nGive other prices or another "
-            f"SLO, or name a run. The first in the ranking is --run {firsts[0].trial.row.id}"
-        )
-    listing = "".join(
-        f"\n  --run {c.trial.row.id}\n      {c}{'' if c.ranking.winner else ' (no winner)'}"
-        for c in firsts
-    )
-    raise InputError(f"the models and workloads do not share one winner; choose:{listing}")
+    problem = "the models and workloads do not share one winner; choose one with --run"
+    if not any(ranking.winner for ranking in rankings):
+        problem = "there is no winner to export; change the prices or the SLO, or give --run"
+    lines = [f"{problem} ({_IDS})"]
+    for trial, ranking in firsts:
+        lines += [f"  {ranking.title}, {ranking.workload}: {ranking.answer}"]
+        if may_win(trial, results.report_settings.slo):
+            lines += [f"    --run {trial.row.id}"]
+    raise InputError("\n".join(lines))
 
 
 def as_compose(choice: ChosenRun, overrides: Overrides, listen: str) -> Export:
@@ -89,9 +91,11 @@ def as_kubernetes(choice: ChosenRun, overrides: Overrides, claim: str | None) ->
             "A Service spreads connections at random, not by load or session, so check the "
             "latency with `pertoken bench`."
         )
+    notes.append("An API key does not guard all of an engine's paths. Expose only /v1/ outside.")
     keys = "".join(f" --from-literal={key}=..." for key in made.secrets)
     steps = [f"kubectl create secret generic {name}{keys}"] if keys else []
     steps += [f"kubectl apply -f {kubernetes.FILE}"]
+    steps += [f"kubectl rollout status deployment --selector {kubernetes.NAME_LABEL}={name}"]
     steps += [f"kubectl port-forward service/{name} {kubernetes.PORT}"]
     return _with_header(Export({kubernetes.FILE: made.text}, notes, steps), kubernetes.FILE)
 
@@ -122,7 +126,7 @@ def _named(results: Results, given: str) -> ChosenRun:
         (run, c) for run, c in every if run.run.id.startswith(given) or run.run.id.endswith(given)
     ]
     if not found:
-        raise InputError(f'no run has the id "{given}"; `pertoken report DIR --json` lists the ids')
+        raise InputError(f'no run has the id "{given}"; {_IDS}')
     if len({choice.trial.folder for _, choice in found}) > 1:
         listing = "".join(f"\n  {run.folder}" for run, _ in found[:8])
         raise InputError(f'"{given}" names {len(found)} runs; give one id and one folder:{listing}')
@@ -135,18 +139,22 @@ def _standing(choice: ChosenRun) -> Iterator[str]:
     yield f"This is {choice} (run {row.id})."
     if row.source == "simulated":
         yield "Warning: it was simulated, so no engine has run these settings. Measure them first."
-    if trial is choice.ranking.winner:
+    if trial is (winner := choice.ranking.winner):
         yield from (choice.ranking.answer, *choice.ranking.caveats)
+    elif winner:
+        yield f"It is not the winner, which is {winner.label} (run {winner.row.id})."
     else:
-        yield f"It is not the winner. {choice.ranking.answer}"
+        yield f"There is no winner. {choice.ranking.answer}"
     for finding in (finding for finding in row.findings if finding.severity == "invalid"):
         yield f"Warning: the run is invalid ({finding.code}). {finding.message}"
     if row.meets_slo is False or not row.sustained:
         yield f"Warning: it {'misses the SLO' if row.sustained else 'was overloaded'}."
-    if row.copies_needed is None:
-        sized = trial.runs[0].report_settings.traffic is not None
-        why = "this run sizes no fleet" if sized else "no --traffic was given"
-        yield f"It is one copy of what was measured, since {why}."
+    if choice.ranking.sizing is None:
+        yield "It is one copy of what was measured, since no --traffic was given."
+    elif row.copies_needed is None:
+        yield "Warning: this run sizes no fleet, so it is one copy, whatever the traffic needs."
+    elif trial is not winner:
+        yield f"Its own fleet is {fleet_text.answer(row)}"
 
 
 def _with_header(export: Export, name: str) -> Export:

@@ -87,7 +87,10 @@ class Restored:
 
     def _set_model(self, given: str | None) -> None:
         engine, model = engines.of(self.deployment), self.deployment.model
-        if given and given != model:
+        # As in a study, a folder of that name comes before the hub's model.
+        if given and not given.startswith("/") and (path := hub.local_path(given)):
+            given = str(path.absolute())
+        if given is not None and given != model:
             self.notes.append(f"Warning: it serves {given}, but the run is of {model}.")
             self.deployment = replace(self.deployment, model=given)
         elif file := production.gguf_file(engine, self._command):
@@ -122,7 +125,7 @@ class Restored:
         run, pinned = self._run, drivers.with_image(self.deployment, self.node)
         engine = engines.of(pinned)
         is_real = run.source == "measured"
-        if given:
+        if given is not None:
             if not re.fullmatch(r"\w[\w.:/@-]*", given, re.ASCII):
                 raise InputError(f'"{given}" is not the name of an image')
             image, pinned = given, self.deployment
