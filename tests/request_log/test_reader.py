@@ -53,11 +53,52 @@ USAGE = {"prompt_tokens": 30, "completion_tokens": 4}
                 | {"cache_read_input_tokens": 20, "cache_creation_input_tokens": 5},
             }
         ],
+        [{"ts": NOON, "input_tokens": 10, "cache_read_input_tokens": 20, "output_tokens": 4}],
+        [
+            {"ts": NOON, "gen_ai.usage.input_tokens": 30, "gen_ai.usage.output_tokens": 4}
+            | {"gen_ai.usage.cache_creation.input_tokens": 20}
+        ],
+        [
+            {
+                "createTime": NOON,
+                "usageMetadata": {"promptTokenCount": 30}
+                | {"candidatesTokenCount": 1, "thoughtsTokenCount": 3},
+            }
+        ],
+        [{"startTime": NOON, "usageDetails": {"input": 30, "output": 4}}],
+        [{"started_at": NOON, "ai": {"proxy": {"usage": USAGE}}}],
+        [{"_source": {"@timestamp": NOON, **USAGE}}],
+        [{"time_local": "14/Mar/2026:12:00:00 +0000", "jsonPayload": USAGE}],
+        [{"ts": NOON, "messages": {}, "proxy_server_request": {}, **USAGE}],
+        [{"ts": NOON, "messages": "redacted-by-litellm", **USAGE}],
+        f"id,ts,id,messages,prompt_tokens,completion_tokens\n1,{NOON},2,{{}},30,4",
     ],
-    ids=range(9),
+    ids=range(19),
 )
 def test_usual_columns_are_recognised(log, content):
     assert shape(log(content)) == [(0, 30, 4)]
+
+
+def test_a_proxys_bytes_and_a_models_limit_are_not_tokens(log):
+    sizes = {"request_length": 5000, "response_length": 9000, "context_length": 8192}
+    found = log([{"ts": NOON, **sizes}])
+    assert (shape(found), found.ignored) == ([(0, None, None)], [*sizes])
+
+
+@pytest.mark.parametrize(
+    ("column", "served", "failed"),
+    [
+        ("success", "t", "f"),
+        ("error", "f", "t"),
+        ("error", "{}", "oops"),
+        ("error_code", "0.0", "13.0"),
+        ("response_code", "200", "503"),
+        ("response_status", "200", "-1"),
+    ],
+)
+def test_a_failure_as_databases_and_proxies_write_it(log, column, served, failed):
+    found = log(f"ts,{column}\n{NOON},{served}\n{NOON + 1},{failed}")
+    assert ([row.time for row in found], found.skipped) == ([NOON], {"failed": 1})
 
 
 def test_columns_maps_other_names_and_wins_over_the_usual_ones(log):

@@ -7,6 +7,7 @@ import pytest
 
 from pertoken.errors import InputError
 from pertoken.request_log import summarize
+from pertoken.request_log.reader import Log, Options
 from tests.workloads.samples import json_lines
 
 MIDNIGHT = datetime(2026, 3, 2, tzinfo=UTC).timestamp()
@@ -111,8 +112,19 @@ def test_it_says_what_it_found(tmp_path):
         "log has 2 requests over 20 s, with a mean of 100 input and 10 output tokens. The rate is "
         "0.0500 a second. So short a log cannot show the day's peak. About 25% of the input "
         "repeats an earlier prompt's prefix. The rows of all its models are used: a, b. The rows "
-        "were out of order, and are sorted by time. Skipped rows: 1 failed. Ignored columns: id."
+        "were out of order, and are sorted by time. Skipped rows: 1 failed. Ignored columns: id. "
+        "If the failed and blank rows must be served too, the traffic is 50% higher."
     )
+
+
+def test_a_request_that_could_not_be_sent_still_counts_as_traffic(tmp_path):
+    request = {"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}
+    rows = [{"ts": MIDNIGHT + n, "request": request, "input_tokens": 30} for n in range(2)]
+    found = summarize(path := json_lines(tmp_path / "log", rows))
+    assert (found.peak, found.mean_input_tokens) == (1, 30)
+    assert "It has no known column of output tokens." in found.text
+    with pytest.raises(InputError, match=r"log:1: cannot send .* send: lengths"):
+        list(Log(str(path), Options()))
 
 
 def test_a_prefix_that_prompts_share_is_measured(tmp_path):

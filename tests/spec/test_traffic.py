@@ -95,6 +95,7 @@ def test_a_log_gives_its_rates_and_lengths(study, tmp_path):
     write_log(tmp_path / "odd.csv", "t,a,b")
     for traffic in (
         parse_traffic(str(write_log(tmp_path / "log.csv"))),
+        parse_traffic("odd.csv,time=t,input_tokens=a, output_tokens=b", tmp_path),
         study("traffic: log.csv").traffic,
         study(
             "traffic: {path: odd.csv, columns: {time: t, input_tokens: a, output_tokens: b}}"
@@ -103,6 +104,13 @@ def test_a_log_gives_its_rates_and_lengths(study, tmp_path):
         assert (traffic.peak, traffic.mean) == approx((0.02, 0.015))
         assert (traffic.input_tokens, traffic.output_tokens) == (900, 50)
         assert "1,296 requests" in traffic.origin
+
+
+def test_the_flag_can_answer_what_a_log_is_asked(tmp_path):
+    (log := tmp_path / "log.csv").write_text("time,model\n0,a\n250,b\n500,a")
+    with pytest.raises(InputError, match=r"seconds or milliseconds.*follow the file"):
+        from_flags(traffic=str(log))
+    assert from_flags(traffic=f"{log},time_format=ms,model=a").traffic.peak == 2
 
 
 @pytest.mark.parametrize(("text", "share"), [("20%", 0.2), ("0.5", 0.5), ("0", 0), ("150%", 1.5)])

@@ -82,7 +82,7 @@ Traffic = Annotated[
     typer.Option(
         metavar="RATE|FILE",
         help="Size a fleet for these requests a second: 40, peak=40,mean=18, peak=40,night=8, "
-        "or a request log.",
+        "or a request log, like log.csv or log.csv,time=COLUMN,model=NAME.",
     ),
 ]
 Headroom = Annotated[

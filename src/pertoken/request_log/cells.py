@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pertoken.errors import InputError
 
-_BLANK = frozenset(["", "-", "null", "none", "nan", "n/a", "na", "#n/a", "\\n"])
+_BLANK = frozenset(["", "-", "null", "none", "nan", "n/a", "na", "#n/a", "\\n", "{}", "[]"])
 _COUNT = re.compile(r"(\d{1,9}|\d{1,3}(?:[,'\u2019\s]\d{3}){1,2})(?:[.,]00?)?", re.ASCII)
 # A value like 1,250 is refused, since its comma could be a decimal mark or a thousands separator.
 _NUMBER = re.compile(r"\d{1,19}(\.\d*|,\d{1,2}|,\d{4,})?|\d{4,19},\d{3}", re.ASCII)

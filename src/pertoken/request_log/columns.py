@@ -11,9 +11,15 @@ from pertoken.errors import InputError, did_you_mean
 from pertoken.files import column_name
 
 # The objects in which logs nest their fields, as in response.body.usage.prompt_tokens.
-_PARENTS = "request|response|body|usage|metadata|attributes|data|metrics|http|genai|llm|tokens"
+_PARENTS = (
+    "request|response|body|usage|metadata|attributes|data|metrics|http|genai|llm|tokens"
+    "|ai|proxy|source|jsonpayload"
+)
 _IN = f"(?:{_PARENTS})*"
-_UNIT = "(?:utc|unix|epoch)?(?:s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns|nano|nanos)?"
+_UNIT = (
+    "(?:utc|unix|epoch|local|iso8601)?"
+    "(?:s|sec|secs|seconds|ms|millis|milliseconds|us|micros|ns|nano|nanos)?"
+)
 _STARTS = "(?:request)?start(?:time|edat|timestamp)?|arriv(?:al|edat|altime)|receivedat|requestedat"
 # For each field, the patterns of its usual names as `column_name` spells them, the best first.
 _USUAL = {
@@ -21,30 +27,36 @@ _USUAL = {
         f"(?:{names}){_UNIT}"
         for names in (
             _STARTS,
-            "(?:request)?(?:timestamp|createdat|created|datetime)|ts|eventtime|timegenerated",
+            "(?:request)?(?:timestamp|createdat|created|createtime|datetime)",
+            "ts|eventtime|timegenerated",
             "time|unixtime|epoch",
             f"date|{_IN}(?:created|timestamp)",
         )
     ],
+    # A proxy's request_length and response_length are bytes, and context_length is a model's limit.
     "input_tokens": [
-        f"{_IN}(?:num|n)?(?:input|prompt|context|request|prefill)(?:tokens?(?:count)?|length|len)",
-        f"{_IN}(?:tokens(?:in|input|prompt)|promptevalcount)",
+        f"{_IN}(?:num|n)?(?:input|prompt|context|request|prefill)tokens?(?:count)?",
+        f"{_IN}(?:tokens(?:in|input|prompt)|promptevalcount|usage(?:details)?input)",
+        f"{_IN}(?:input|prompt|prefill)(?:length|len)",
     ],
     "output_tokens": [
         f"{_IN}(?:num|n)?(?:output|completion|generated|response|decode|candidates)"
-        "(?:tokens?(?:count)?|length|len)",
-        f"{_IN}(?:tokens(?:out|output|completion)|evalcount)",
+        "tokens?(?:count)?",
+        f"{_IN}(?:tokens(?:out|output|completion)|evalcount|usage(?:details)?output)",
+        f"{_IN}(?:output|completion|generated|decode)(?:length|len)",
     ],
+    # Gemini counts these apart from the reply, and bills them as output.
+    "thought_tokens": [f"{_IN}thoughtstokencount"],
     "cached_tokens": [
         f"{_IN}(?:(?:prompt|input)tokensdetails)?cached(?:input|prompt)?tokens",
-        f"{_IN}(?:promptcachehittokens|cacheread(?:input)?tokens)",
+        f"{_IN}(?:promptcachehittokens|cacheread(?:input)?tokens|cachedcontenttokencount)",
     ],
     "cache_write_tokens": [f"{_IN}cache(?:creation|write)(?:input)?tokens"],
     # Providers also export usage as sums by the hour or day, which must not pass for requests.
     "requests": ["(?:num|n|total)?(?:model|api)?requests|requestcount"],
     "hash_ids": ["hashids"],
     "model": [f"{_IN}model(?:name|id)?"],
-    "status": [f"{_IN}status(?:code)?"],
+    "status": [f"{_IN}(?:status(?:code)?|responsecode)"],
     "success": ["(?:is)?success(?:ful)?|ok"],
     "error": [f"{_IN}(?:error(?:message|code|type)?|exception|failed)"],
     "url": [f"{_IN}(?:url|uri|path|endpoint)", "request"],
@@ -55,11 +67,11 @@ _USUAL = {
     "prompt": ["messages|conversations", "prompt|textinput|instruction"],
 }
 _PATTERNS = {field: [re.compile(one) for one in usual] for field, usual in _USUAL.items()}
-_NESTED = re.compile(f"(?:{_PARENTS}|proxyserver|(?:prompt|input)tokensdetails)+")
+_NESTED = re.compile(f"(?:{_PARENTS}|proxyserver|(?:(?:prompt|input)tokens|usage)details)+")
 # These keys of `columns` name no column. They say how to read the time.
 TIME_OPTIONS = ("time_format", "time_zone")
 _DEEPEST = 5
-_RARE = ("error", "cached_tokens", "cache_write_tokens")
+_RARE = ("error", "cached_tokens", "cache_write_tokens", "thought_tokens")
 
 
 class Columns:

@@ -46,9 +46,8 @@ def _csv_rows(path: Path, known: Callable[[list[str]], int]) -> Iterator[Row]:
     ranked = [(known(cells), known(cells) or len(cells), -line) for (line, cells), _ in splits]
     (start, header), separator = splits[ranked.index(max(ranked))]
     names = [files.column_name(heading) for heading in header]
-    if twice := [
-        h for h, name in zip(header, names, strict=True) if name and names.count(name) > 1
-    ]:
+    # Tables that were joined repeat headings like "id", which does no harm.
+    if twice := [h for h in header if names.count(files.column_name(h)) > 1 and known([h])]:
         raise InputError(f'{path}:{start}: two columns are headed "{twice[0]}"')
     lines = chain(head[start:], source)
     for line, text in lines:

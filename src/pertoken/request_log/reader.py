@@ -20,8 +20,11 @@ from pertoken.request_log.layout import LogLayout
 # The first rows show which columns a log has, even if some of them are of failed requests.
 _HEAD_ROWS = 200
 _MOST_NAMES = 200
-_FAILED = re.compile(r"[3-5]\d\d\b|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)")
-_NO = ("0", "false", "no")
+_FAILED = re.compile(r"[3-5]\d\d\b|-\d|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)")
+# PostgreSQL writes false as "f".
+_NO = ("0", "0.0", "false", "f", "no", "n")
+# A gateway that is told not to log prompts leaves one of these.
+_NO_TEXT: tuple[object, ...] = ("", None, {}, [], "{}", "[]", "redacted-by-litellm")
 _OTHER_ENDPOINT = re.compile(
     r"([A-Z]+ )?\S*(embeddings|moderations|rerank|/(audio|images)/"
     r"|/(models|healthz?|metrics)/?($|[\s?]))"
@@ -38,6 +41,8 @@ class Options(NamedTuple):
     # The tokens per hash id. The default is what fits the first rows.
     block_tokens: int | None = None
     most_tokens: int = 1 << 30
+    # If the requests are only counted, one that could not be sent is counted by its tokens.
+    sent: bool = True
 
 
 class Entry(Struct, omit_defaults=True):
@@ -136,10 +141,13 @@ class Log:
                 if field == "time" and name != self._time:
                     continue
                 self._used.add(name)
-                if not (is_blank(row[name]) if field != "prompt" else row[name] in ("", None)):
+                if not (self._has_no_text if field == "prompt" else is_blank)(row[name]):
                     where[field], cells[field] = name, row[name]
                     break
         return where, cells
+
+    def _has_no_text(self, cell: Any) -> bool:
+        return cell in (_NO_TEXT if self.layout.is_log else ("", None))
 
     def _seconds(self, row: dict[str, Any], column: str) -> float:
         time = row[column]
@@ -176,6 +184,19 @@ class Log:
     def _body(self, row: dict[str, Any], where: dict[str, str]) -> Body | None:
         if "body" not in where and "prompt" not in where:
             return None
+        try:
+            return self._read_body(row, where)
+        except InputError as error:
+            if "input_tokens" not in where:
+                raise
+            if not self.options.sent:
+                return None
+            raise InputError(
+                f"{error}. To send made-up words of the recorded lengths, give kind: trace and "
+                "send: lengths"
+            ) from None
+
+    def _read_body(self, row: dict[str, Any], where: dict[str, str]) -> Body | None:
         if request := "body" in where and bodies.as_request(row[where["body"]]):
             return bodies.of_request(request)
         if "prompt" in where:
@@ -201,11 +222,22 @@ def _read_counts(entry: Entry, cells: dict[str, Any], where: dict[str, str]) -> 
     for field in ("input_tokens", "output_tokens", "cached_tokens"):
         if field in cells:
             setattr(entry, field, count(cells[field]))
-    # Anthropic's input_tokens leaves out the tokens that were read from or written to its cache.
-    if "cache_write_tokens" in cells and "input" in where.get("input_tokens", "").lower():
-        apart = (entry.cached_tokens or 0) + count(cells["cache_write_tokens"])
+    if "thought_tokens" in cells:
+        entry.output_tokens = (entry.output_tokens or 0) + count(cells["thought_tokens"])
+    if ("cached_tokens" in cells or "cache_write_tokens" in cells) and _cache_is_apart(where):
+        apart = (entry.cached_tokens or 0) + count(cells.get("cache_write_tokens", 0))
         entry.input_tokens = (entry.input_tokens or 0) + apart
     if "hash_ids" in cells:
         if not isinstance(ids := decoded(cells["hash_ids"]), list):
             raise InputError("hash_ids must be a list")
         entry.hash_ids = [str(block) for block in ids]
+
+
+def _cache_is_apart(where: dict[str, str]) -> bool:
+    """Anthropic's input_tokens leaves out the tokens that were read from or written to its cache.
+
+    OpenTelemetry's gen_ai.usage.input_tokens includes them, beside columns of the same names.
+    """
+    inputs, cached = (where.get(field, "").lower() for field in ("input_tokens", "cached_tokens"))
+    anthropic = "cache_write_tokens" in where or "read" in cached
+    return anthropic and "input" in inputs and "gen_ai" not in inputs

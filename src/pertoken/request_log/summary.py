@@ -25,6 +25,8 @@ _LONGEST_SPAN = 3 * 365 * _DAY
 _PREFIX_ROWS = 2000
 # The tokens that a chat template may add to a prompt's text.
 _TEMPLATE_TOKENS = 64
+# Skipped rows are worth a warning from this share of the counted ones.
+_MANY_SKIPPED = 0.05
 
 
 class LogSummary(Struct, frozen=True, kw_only=True):
@@ -49,7 +51,7 @@ def summarize(
     path: str | Path, columns: Mapping[str, str] = MappingProxyType({}), model: str | None = None
 ) -> LogSummary:
     """Read a whole log as traffic. With `model`, only that model's rows count."""
-    found = survey(str(path), Options(tuple(columns.items()), model), None)
+    found = survey(str(path), Options(tuple(columns.items()), model, sent=False), None)
     if "time" not in found.log.fields:
         raise InputError(f"{path}: found no column of times{found.naming('time')}")
     if not (rates := found.rates):
@@ -62,8 +64,17 @@ def summarize(
         mean_output_tokens=found.mean("output"),
         rows=found.rows,
         skipped=found.log.skipped.total(),
-        text=found.text(Path(path).name),
+        text=" ".join([found.text(Path(path).name), *_doubts(found)]),
     )
+
+
+def _doubts(found: "Survey") -> Iterator[str]:
+    """What a fleet that is sized from this log may be missing."""
+    if unknown := [kind for kind in ("input", "output") if found.mean(kind) is None]:
+        yield f"It has no known column of {' or '.join(unknown)} tokens."
+    lost = found.log.skipped["failed"] + found.log.skipped["blank"]
+    if (share := lost / found.rows) >= _MANY_SKIPPED:
+        yield f"If the failed and blank rows must be served too, the traffic is {share:.0%} higher."
 
 
 @cached_per_file

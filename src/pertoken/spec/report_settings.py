@@ -225,7 +225,8 @@ def _traffic_flag(text: str) -> Traffic:
     try:
         return parse_traffic(text)
     except InputError as error:
-        raise InputError(f"--traffic: {error}") from None
+        how = ". In the flag, columns follow the file, like log.csv,time=NAME,time_format=ms"
+        raise InputError(f"--traffic: {error}{how * ('columns: {' in str(error))}") from None
 
 
 def _bill(text: str) -> Literal["host", "used"]:

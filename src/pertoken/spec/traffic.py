@@ -76,8 +76,12 @@ class Traffic(Spec, frozen=True, kw_only=True):
 
 def parse_traffic(text: str, folder: Path = Path()) -> Traffic:
     """Read one line of text, as --traffic takes it. A log's path counts from `folder`."""
-    if _is_file(path := folder / os.path.expanduser(text)):  # noqa: PTH111
-        return _of_log(path, {})
+    # A log's columns and model follow its name, as in "log.csv,time=received,model=m".
+    for name, *options in ([text], re.split(r",\s*(\w+)=", text.removeprefix("path="))):
+        if _is_file(path := folder / os.path.expanduser(name)):  # noqa: PTH111
+            columns = dict(zip(options[::2], options[1::2], strict=True))
+            model = columns.pop("model", None)
+            return _of_log(path, columns, model)
     line = text.lower().strip(" {}")
     if re.fullmatch(rf"[\s\[]*{_RATE.pattern}\s*(?:[,;].*)?", line):
         line = ("hourly=" if re.search("[,;]", line) else "peak=") + line
