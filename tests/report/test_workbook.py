@@ -138,7 +138,7 @@ def books(runs, hostile, searches, tmp_path_factory):
 
 def put_copy(sheet, rate, gpus, owned, output_tokens, total_tokens, **usd):
     facts = {
-        "Requests/s": rate,
+        "Requests/s that a copy sustains": rate,
         "GPUs billed": gpus,
         "Owned": "yes" if owned else "no",
         "Output tokens per request": output_tokens,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from pertoken import store
+from pertoken.records.request import Window
 from pertoken.report import notes
 from pertoken.results import fleet
 from pertoken.results.fleet import Copy, Sizing
@@ -114,6 +115,19 @@ def test_only_a_load_that_may_win_sizes_a_fleet(tmp_path, report):
     [ranking] = report("h100=2", slo=["p99_ttft=1ms"], traffic="39").rankings
     assert {row.copies_needed for row in ranking.rows} == {None}
     assert ranking.answer.startswith("No valid run meets")
+
+
+def test_a_copy_is_not_sized_for_more_than_it_was_sent(tmp_path, report):
+    """A queue from before the window drains in it, so 103 requests end and 100 arrive."""
+    slow = dict.fromkeys(range(15, 18), 0.5)
+    requests = [request(n, n / 10, slow.get(n, 0.05), planned=n / 10) for n in range(130)]
+    client = {"window": Window(start=2, end=12)}
+    store_run(tmp_path, trial(load=Load(steady=True, rate=10)), requests, (), client)
+    [ranking] = report("h100=2", traffic="102", headroom="0", api_price="1/4").rankings
+    [row] = ranking.rows
+    assert (row.request_throughput, row.copies_needed) == (approx(10.3), 11)
+    assert row.api_usd_per_month == approx(102 * 2.628 * 184)
+    assert "Each serves 10 requests a second" in ranking.caveats[0]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from pertoken.report import notes, tables, text
 from pertoken.report.layout import Grid, Paragraph, heading, sections
 from pertoken.report.tables import TextColumn
 from pertoken.results import fleet_text, grouped, names, slo
+from pertoken.results.cost import sustained_rate
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.spec.load import HIGHEST_SHARE
 from pertoken.units import monthly_text, number_text
@@ -73,7 +74,7 @@ def _of_fleet(
     yield fleet_text.derivation(row, name(row), sizing, limits)
     yield from fleet_text.against_api(row)
     yield from fleet_text.ties([(name(one), one) for one in rows if one.verdict == "tie"])
-    rates = (share * (row.request_throughput or 0) for share in row.rate_margins)
+    rates = (share * (sustained_rate(row) or 0) for share in row.rate_margins)
     most, fewest = (sizing.copies(Copy(rate=rate)) for rate in rates)
     span = f": its 80% interval means {fewest:,} to {most:,} copies" if most > fewest else ""
     yield f"That rate is a prediction{span}."

@@ -45,15 +45,11 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
     styles = [_STYLES.get(text.standing(row), "") for row in rows]
     # The rows that have a fleet come first.
     if sized := sum(bool(row.copies_needed) for row in rows):
-        fleet = tables.known(_first(sized, tables.fleet(rows) + standings))
-        yield [Grid(_first(sized, keys), [fleet], styles)]
+        fleet = tables.known(tables.top(sized, tables.fleet(rows) + standings))
+        yield [Grid(tables.top(sized, keys), [fleet], styles)]
     yield [Grid(keys, [main + standings, tables.latencies(rows)], styles)]
     yield [Paragraph(note, "dim") for note in notes.of_table(rows)]
     yield map(Paragraph, notes.of_winner(ranking))
-
-
-def _first(count: int, columns: list[tables.TextColumn]) -> list[tables.TextColumn]:
-    return [column._replace(cells=column.cells[:count]) for column in columns]
 
 
 def _cache(comparison: CacheComparison) -> Iterator[Iterable[RenderableType]]:

@@ -181,14 +181,24 @@ def billed_input_throughput(row: Row) -> float | None:
     return max(row.total_token_throughput - row.output_throughput, 0)
 
 
-def token_rates(row: Row) -> tuple[float | None, float | None]:
-    """The input and the total tokens a second of its requests, as an API would bill them.
+def sustained_rate(row: Row) -> float | None:
+    """The requests a second that a run has shown it can serve.
+
+    More requests may end in a steady window than arrive in it, which shows no more capacity.
+    """
+    if row.basis == "steady" and row.request_rate and row.request_throughput:
+        return min(row.request_throughput, row.request_rate)
+    return row.request_throughput
+
+
+def token_rates(row: Row) -> tuple[float | None, float | None, float | None]:
+    """The input and total tokens a second, as an API would bill them, and the requests they are of.
 
     A steady window's throughput includes parts of requests, so it is not quite in proportion.
     """
-    if row.basis == "steady" and row.mean_lengths and (rate := row.request_throughput):
-        return rate * row.mean_lengths[0], rate * sum(row.mean_lengths)
-    return billed_input_throughput(row), row.total_token_throughput
+    if (rate := sustained_rate(row)) and row.basis == "steady" and row.mean_lengths:
+        return rate * row.mean_lengths[0], rate * sum(row.mean_lengths), rate
+    return billed_input_throughput(row), row.total_token_throughput, rate
 
 
 def tie_price(row: Row, bill: Bill, usd_per_million: float) -> float | None:
@@ -246,7 +256,7 @@ def _with_electricity(charge: Charge, measured_watts: float | None, busy_share: 
 
 def _against_api(row: Row, settings: ReportSettings, bill: Bill) -> Row:
     api = settings.api_price(row.model, row.family)
-    inputs, total = token_rates(row)
+    inputs, total, _ = token_rates(row)
     if not api or inputs is None or not total:
         return row
     theirs = (api.input * inputs + api.output * (total - inputs)) / total

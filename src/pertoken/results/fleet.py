@@ -44,9 +44,9 @@ class Copy(Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, row: Row, bill: cost.Bill) -> "Copy | None":
         """None if the run's rate is unknown."""
-        if not (rate := row.request_throughput):
+        inputs, total, rate = cost.token_rates(row)
+        if not rate:
             return None
-        inputs, total = cost.token_rates(row)
         outputs = row.output_throughput if inputs is None or total is None else total - inputs
         return cls(
             rate=rate,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pertoken.results import slo
-from pertoken.results.cost import gpu_label
+from pertoken.results.cost import gpu_label, sustained_rate
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.results.row import Row, is_paced
 from pertoken.spec.traffic import Traffic
@@ -46,7 +46,7 @@ def derivation(row: Row, name: str, sizing: Sizing, limits: slo.Slo) -> str:
     copies = row.copies_needed or 0
     which = f"1 copy of {name}, which" if copies == 1 else f"{copies:,} copies of {name}. Each"
     return (
-        f"That is {which} serves {_rate(row.request_throughput or 0)} requests a second"
+        f"That is {which} serves {_rate(sustained_rate(row) or 0)} requests a second"
         f"{slo.within(limits)}. The traffic is {traffic_text(sizing.traffic)}, and the fleet has "
         f"at least {sizing.headroom * 100:g}% of headroom."
     )
@@ -136,7 +136,7 @@ def _other_lengths(row: Row, traffic: Traffic) -> Iterator[str]:
 
 def _spare_replicas(row: Row, sizing: Sizing) -> Iterator[str]:
     """A fleet grows by whole copies, which is wasteful if it is small and a copy is large."""
-    each, rate = row.replicas or 1, row.request_throughput
+    each, rate = row.replicas or 1, sustained_rate(row)
     if not rate or each == 1 or (row.gpus_used or 0) < each:
         return
     have = each * (row.copies_needed or 0)

@@ -152,6 +152,7 @@ def _values(trial: TrialResult, rivals: Rivals, limits: Slo) -> dict[str, Any]:
         "fixed_usd_per_hour": bill.fixed_usd_per_hour,
         "busy_usd_per_hour": bill.busy_usd_per_hour,
         "owned": "yes" if any(map(formulas.is_owned, bill.charges)) else "no",
+        "rate": copy and copy.rate,
         "output_tokens": copy and copy.output_tokens,
         "total_tokens": copy and copy.total_tokens,
         "caveats": " ".join(caveats),

@@ -20,6 +20,7 @@ _COLUMNS = COLUMNS | {
     "fixed_usd_per_hour": Column("rent and idle electricity per hour", "USD"),
     "busy_usd_per_hour": Column("electricity at full load per hour", "USD"),
     "owned": Column("owned"),
+    "rate": Column("requests/s that a copy sustains", "requests/s"),
     "output_tokens": Column("output tokens per request", "tokens"),
     "total_tokens": Column("total tokens per request", "tokens"),
     "ranked_by": Column("ranked by", "USD"),
@@ -37,7 +38,7 @@ _OF_MODEL = (
     *("request_throughput", *THROUGHPUT_OF.values(), "completed", "failed", *tables.LATENCY_KEYS),
     *("median_e2el_ms", "p99_e2el_ms", "acceptance_length", "quality", "joules_per_output_token"),
     *("gpu_count", "usd_per_hour", "utilization", "fixed_usd_per_hour", "busy_usd_per_hour"),
-    *("owned", "output_tokens", "total_tokens", "api_usd_per_million_total"),
+    *("owned", "rate", "output_tokens", "total_tokens", "api_usd_per_million_total"),
     *("ranked_by", "caveats", "findings"),
 )
 _RARE = ("acceptance_length", "quality", "joules_per_output_token")

@@ -51,7 +51,7 @@ def costs(trial: TrialResult, api_input: str, api_output: str) -> Iterator[tuple
         if getattr(row, speed):
             usd = f"{{usd_per_hour}}*1E6/(3600*{{{speed}}}*{{utilization}})"
             yield key, _given(["usd_per_hour"], usd)
-    inputs, total = token_rates(row)
+    inputs, total, _ = token_rates(row)
     if inputs is not None and total:
         share = inputs / total
         usd = f"{api_input}*{share!r}+{api_output}*{1 - share!r}"
@@ -60,11 +60,11 @@ def costs(trial: TrialResult, api_input: str, api_output: str) -> Iterator[tuple
 
 def fleet(copy: Copy, by_the_hour: bool) -> Iterator[tuple[str, str]]:
     """The fleet of a trial that may win. `by_the_hour` says that the traffic has hourly rates."""
-    copies = "ROUNDUP(ROUND({}*(1+Headroom)/{{request_throughput}},9),0)"
+    copies = "ROUNDUP(ROUND({}*(1+Headroom)/{{rate}},9),0)"
     yield "copies_needed", _only_if(['TrafficCheck="OK"'], f"MAX(1,{copies.format('PeakRate')})")
     if copy.gpus is not None:
         yield "gpus_needed", _given(["copies_needed"], "{copies_needed}*{gpu_count}")
-    busy = "MeanRate/{request_throughput}"
+    busy = "MeanRate/{rate}"
     yield "fleet_utilization", _given(["copies_needed"], busy + "/{copies_needed}")
 
     def bill(count: str) -> str:
@@ -88,11 +88,11 @@ def fleet(copy: Copy, by_the_hour: bool) -> Iterator[tuple[str, str]]:
     cheaper = 'IF({api_usd_per_month}<{usd_per_month},"API","fleet")'
     yield "cheaper", _given(["api_usd_per_month", "usd_per_month"], cheaper)
     # `saved` is what a fully loaded copy takes off the API's bill in an hour.
-    at_full_load = f"{api}*{{request_throughput}}*3600-{{busy_usd_per_hour}}"
+    at_full_load = f"{api}*{{rate}}*3600-{{busy_usd_per_hour}}"
     saved = f"(MeanRate/PeakRate/(1+Headroom)*({at_full_load}))"
     fixed, gain = "{fixed_usd_per_hour}", f"({saved}-{{fixed_usd_per_hour}})"
     steps = f"MAX(1,ROUNDUP(ROUND({fixed}/{gain},9),0))"
-    peak = f"{steps}*{{request_throughput}}/(1+Headroom)*{fixed}/{saved}"
+    peak = f"{steps}*{{rate}}/(1+Headroom)*{fixed}/{saved}"
     turns = _only_if([f"ROUND({gain},9)>0"], peak)
     yield "break_even_peak_rate", _given(["api_usd_per_month", "usd_per_month"], turns)
 

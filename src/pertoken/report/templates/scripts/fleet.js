@@ -9,7 +9,7 @@ const copiesFor = (copy, { traffic, headroom }, rate = traffic.peak) =>
 const busyUsdPerHour = (copy, { traffic }) => (copy.busy_usd_per_hour * traffic.mean) / copy.rate;
 
 // One copy of a set-up, or null if its rate is unknown.
-function copyOf({ rate, gpus, output, tokenRates: [inputs, total] }, bill, costs) {
+function copyOf({ gpus, output, tokenRates: [inputs, total, rate] }, bill, costs) {
   if (!rate) return null;
   const outputs = inputs === null || total === null ? output : total - inputs;
   return {

@@ -22,9 +22,9 @@ function fleetAnswer(trial) {
 
 function* fleetCaveats(first, [tie, ...moreTies], settings) {
   const { facts, row } = first;
-  const copies = row.copies_needed;
+  const [copies, [, , rate]] = [row.copies_needed, facts.tokenRates];
   const which = copies === 1 ? `1 copy of ${facts.name}, which` : `${fixed(copies, 0)} copies of ${facts.name}. Each`;
-  yield `That is ${which} serves ${rateText(facts.rate)} requests a second${within(settings.slo)}. ` +
+  yield `That is ${which} serves ${rateText(rate)} requests a second${within(settings.slo)}. ` +
     `The traffic is ${trafficText(settings.traffic)}, and the fleet has at least ` +
     `${percentText(settings.headroom)} of headroom.`;
   yield* againstApi(row);
@@ -34,7 +34,7 @@ function* fleetCaveats(first, [tie, ...moreTies], settings) {
     yield `Within the uncertainty of the rates, it ties with ${tie.facts.name} (${fleet})${rest}.`;
   }
   const have = facts.wholeReplicas * copies;
-  const needed = copiesFor({ rate: facts.rate / facts.wholeReplicas }, settings);
+  const needed = copiesFor({ rate: rate / facts.wholeReplicas }, settings);
   if (needed <= FEWER_REPLICAS * have) {
     yield `About ${fixed(needed, 0)} of its ${fixed(have, 0)} replicas would be enough. ` +
       "If you can rent fewer GPUs than a whole copy has, measure that set-up too.";
