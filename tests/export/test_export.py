@@ -244,8 +244,8 @@ def test_local_files_are_mounted_or_else_named(measured, export, tmp_path):
     assert "name /far/away/lora, which could not be mounted" in made.said
     assert export("--model", MODEL).command[1] == MODEL
     (weights := tmp_path / "models/other").mkdir(parents=True)
-    for name in ("models/other", "./models/other/"):
-        assert export("--model", name).command[1] == str(weights)
+    assert export("--model", "./models/other/").command[1] == str(weights)
+    assert "models/other is taken from the hub" in export("--model", "models/other").said
 
 
 def test_llama_cpp_loads_the_file_that_was_measured(measured, export):

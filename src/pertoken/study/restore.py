@@ -87,9 +87,13 @@ class Restored:
 
     def _set_model(self, given: str | None) -> None:
         engine, model = engines.of(self.deployment), self.deployment.model
-        # As in a study, a folder of that name comes before the hub's model.
         if given and not given.startswith("/") and (path := hub.local_path(given)):
-            given = str(path.absolute())
+            if hub.is_hub_name(given):
+                self.notes.append(
+                    f"Warning: {given} is taken from the hub. For the local one, write ./{given}"
+                )
+            else:
+                given = str(path.absolute())
         if given is not None and given != model:
             self.notes.append(f"Warning: it serves {given}, but the run is of {model}.")
             self.deployment = replace(self.deployment, model=given)
