@@ -42,6 +42,12 @@ def test_a_p99_of_few_requests_has_no_upper_bound(priced, tmp_path):
     assert "too few requests for an upper bound" in page
 
 
+def test_the_page_sets_words_in_backticks_as_code(searches, tmp_path):
+    page = written(load_results([searches]), tmp_path / "a.html").read_text("utf-8")
+    assert "<code>prices</code>" in page
+    assert "`" not in page.partition("<script")[0]
+
+
 def test_rows_of_different_bases_say_so(searches, tmp_path):
     document = written(load_results([searches]), tmp_path / "a.md").read_text("utf-8")
     assert "| probe 32 | steady |" in document

@@ -27,3 +27,15 @@ def test_the_bar_of_a_probe_that_is_cheaper_than_the_answer_says_so(tmp_path):
     results = load_results([tmp_path / "runs"], from_flags(["h100=2"]))
     bars = report.write(results, tmp_path / "{chart}.svg")[0].read_text()
     assert re.findall(r"\$[\d.]+ · (\w+)<", bars) == ["cheapest", "probe"]
+
+
+def test_a_chart_shows_only_what_its_runs_have(tmp_path):
+    for rate in (10, 20):
+        store_probe(tmp_path / "runs", "rate", rate=rate, answer=rate == 20)
+    store_probe(tmp_path / "runs", "rate", gpu="h200", concurrency=4, ttft=0.5, answer=True)
+    settings = from_flags(["h100=2", "h200=3"], slo=["p99_ttft=300ms"], traffic="40")
+    files = report.write(load_results([tmp_path / "runs"], settings), tmp_path / "{chart}.svg")
+    texts = {file.stem: set(ElementTree.parse(file).getroot().itertext()) for file in files}
+    assert "too slow" in texts["bill-widget-8b"]
+    assert {"P99 TTFT against rate", "1×H100 SXM"} <= texts["ttft-by-rate-widget-8b"]
+    assert "1×H200" not in texts["ttft-by-rate-widget-8b"]

@@ -39,6 +39,7 @@ def test_the_first_screen_has_the_bill_and_its_chart(visit, decision, width):
     )
     assert is_on_screen(page.locator("figure.traffic svg"), width, 900)
     assert page.locator("figure.traffic .legend li").last.inner_text() == "The API"
+    assert "100 tokens in, 21 tokens out" in page.inner_text(".about")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     for word in ("cheapest", "invalid"):
         (
@@ -50,6 +51,9 @@ def test_the_first_screen_has_the_bill_and_its_chart(visit, decision, width):
 
 def test_the_charts_follow_an_edit(visit, decision):
     page = visit(decision)
+    assert "5090" in page.inner_text("figure.traffic .legend")
+    type_in(page, rtx5090=50)
+    assert "5090" not in page.inner_text("figure.traffic .legend")
     type_in(page, peak=900, p99_ttft=0.2)
     assert page.input_value("[name=mean]") == "405"
     bill = page.text_content("[data-lead=usd_per_month]")
@@ -125,6 +129,7 @@ def test_printing_leaves_nothing_out(visit, tmp_path):
         of = trial(model=f"acme/A-rather-long-name-of-model-{number}-Instruct")
         store_run(tmp_path / "runs", of, commands={"replica-0": command})
     page = visit(load_results([tmp_path / "runs"], from_flags(["h100=2"], traffic="40")))
+    assert [page.locator(f"{part} figure.traffic").count() for part in ("header", "main")] == [1, 6]
     # This listener runs after the page's own, and sees what the printer gets.
     page.evaluate("""addEventListener("beforeprint", () => window.printed = {
       folded: document.querySelectorAll("details:not([open])").length,

@@ -31,7 +31,7 @@ _BAR_COLOURS = {
     "overloaded": vega.PALE,
     "invalid": "#eab8b5",
 }
-# The loads that a curve can have on its x axis, each with its word in a chart's file name.
+# The loads that a curve can have on its x axis, each with its word in a chart's title and name.
 _LOADS = {"max_concurrency": "load", "request_rate": "rate"}
 # Each panel of a timeline has a title, a format for its axis, and fields with their names.
 _PANELS = (
@@ -158,6 +158,8 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
     # Only the bars of the figure that decides the ranking say which is cheapest.
     decides = {"monthly": "true", "usd": "datum.monthly == null"}.get(field, "false")
     standing = f"(datum.rank_word && !({decides}) ? '' : {word})"
+    # A run without the figure has only the word that says why.
+    figure = f"datum.{field} == null && datum.word ? '' : datum.{field}_text"
     x: Spec = {"field": "length", "type": "quantitative", "axis": None}
     # Beside other charts in an image, a view cannot read its own width.
     longest = {"expr": f"max((width || {vega.IMAGE_WIDTH}) - {room}, 40)"}
@@ -170,8 +172,9 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
             {"calculate": f"datum.{field} || 0", "as": "length"},
             {"calculate": "indexof(['cheapest', 'tie'], datum.standing) >= 0", "as": "rank_word"},
             {"calculate": standing, "as": "word"},
+            {"calculate": figure, "as": "figure"},
             {
-                "calculate": f"datum.{field}_text + (datum.word ? ' · ' + datum.word : '')"
+                "calculate": "datum.figure + (datum.figure && datum.word ? ' · ' : '') + datum.word"
                 " + (datum.lost ? ' · ' + datum.lost : '')",
                 "as": "value",
             },
@@ -240,6 +243,8 @@ def _curves(
     loads = sorted({datum[load] for datum in data if datum[load] and datum["output"]})
     x["scale"] = {"type": "log", "nice": False, "padding": 14}
     x["axis"] |= {"values": loads, "tickCount": 100, "labelFlush": False}
+    drawn = {datum["series"] for datum in data if datum[load] and datum["output"]}
+    legend = {name: colour for name, colour in legend.items() if name in drawn}
     for metric, name in {"output": "", **latencies}.items():
         field, limit = slo.row_key(name) if name else metric, limits.get(name)
         if not (values := [datum[field] for datum in data if datum[load] and datum[field]]):
@@ -250,7 +255,7 @@ def _curves(
         layers = [{"transform": shown, "encoding": {"x": x, "y": y}, "layer": _series(legend)}]
         note = vega.scale_note(y) + _hollow_note(data)
         layers += [_limit_line(f"{name}_limit")] if name else []
-        title = f"{COLUMNS[field if name else 'output_throughput'].title} against load"
+        title = f"{COLUMNS[field if name else 'output_throughput'].title} against {_LOADS[load]}"
         spec = {"height": vega.HEIGHT, "layer": layers}
         yield Chart(f"{metric}-by-{_LOADS[load]}", title, note.strip(), spec, data, legend)
 
@@ -336,7 +341,7 @@ def of_traffic() -> Chart:
         {"transform": yours, "mark": {"type": "circle", "size": 80, "opacity": 1}, "encoding": dot},
     ]
     spec = {"height": vega.HEIGHT + 40, "encoding": {"x": x}, "layer": layers}
-    subtitle = "Each step is one more copy. The mean grows with the peak."
+    subtitle = "Each step adds hardware. The average traffic grows with the peak."
     return Chart("traffic", "Monthly cost against traffic", subtitle, spec, [])
 
 

@@ -5,6 +5,7 @@ templates/scripts compute them again from the facts that `facts.py` embeds.
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
@@ -13,7 +14,7 @@ from typing import Any
 
 import jinja2
 import vl_convert
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 import pertoken
 from pertoken.report import charts, notes, tables, text, vega
@@ -75,6 +76,16 @@ def _fleet_columns(rows: Sequence[Row]) -> list[TextColumn]:
     return sorted(columns, key=lambda column: not column.key.endswith("_per_month"))
 
 
+def _with_code(sentence: str) -> Markup:
+    """Words in backticks are set as code, as show.js sets them."""
+    return Markup(re.sub(r"`(.+?)`", r"<code>\1</code>", str(escape(text.safe(sentence)))))
+
+
+def _with_tokens(workload: str | None) -> str:
+    """A workload's label with its unit, like "1,000 tokens in, 200 tokens out"."""
+    return re.sub(r"(?<=\d) (in|out)(?=,|$)", r" tokens \1", workload or "")
+
+
 @cache
 def _chart_library() -> Markup:
     bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
@@ -93,6 +104,7 @@ def _template() -> jinja2.Template:
         finalize=lambda value: text.safe(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters |= {"with_code": _with_code, "with_tokens": _with_tokens}
     modules = (by_model, charts, details, facts, notes, tables, text, vega)
     environment.globals |= {
         "asset": lambda name: Markup((folder / name).read_text("utf-8")),

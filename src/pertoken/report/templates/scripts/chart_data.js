@@ -2,6 +2,8 @@
 
 const MOST_CURVES = 4;
 const MOST_STEPS = 80;
+// A rival that costs more than this many times the winner and the API would flatten their curves.
+const MOST_RIVAL_RATIO = 3;
 // Without stated traffic, the chart runs up to this many copies of the winner.
 const DEFAULT_COPIES = 10;
 
@@ -53,7 +55,11 @@ function trafficData(trials, { traffic, headroom }) {
     ? Math.max(2 * traffic.peak, turn < 8 * traffic.peak ? 1.25 * turn : 0)
     : DEFAULT_COPIES * stepOf(first.copy);
 
+  const api = apiUsdPerRequest(first.copy);
+  const apiUsd = (peak) => api * peak * share * SECONDS_PER_MONTH;
+  const most = MOST_RIVAL_RATIO * Math.max(usdPerMonth(first.copy, sizingAt(end)), apiUsd(end));
   const curves = best.flatMap(({ copy, facts }, index) => {
+    if (usdPerMonth(copy, sizingAt(end)) > most) return [];
     const line = { series: facts.name, colour: colours[index], kind: index ? "rival" : "best" };
     const point = (peak, copies) => ({ ...line, peak, usd: usdPerMonth(copy, sizingAt(peak), copies) });
     const steps = copiesFor(copy, sizingAt(end));
@@ -61,10 +67,9 @@ function trafficData(trials, { traffic, headroom }) {
     const points = steps > MOST_STEPS ? [point(0), point(end)] : Array.from({ length: steps }, corners).flat();
     return traffic ? [...points, { ...point(traffic.peak), isYours: true }] : points;
   });
-  const api = apiUsdPerRequest(first.copy);
   if (api !== null) {
     const line = { series: "The API", colour: model.apiColour, kind: "api" };
-    const point = (peak) => ({ ...line, peak, usd: api * peak * share * SECONDS_PER_MONTH });
+    const point = (peak) => ({ ...line, peak, usd: apiUsd(peak) });
     curves.push(point(0), point(end), ...(traffic ? [{ ...point(traffic.peak), isYours: true }] : []));
   }
   return curves.map((point, order) => ({ ...point, order, usd_text: monthlyText(point.usd) }));
