@@ -114,4 +114,4 @@ def test_a_log_gives_a_plan_the_lengths_that_are_not_typed(command, tmp_path):
     assert row.mean_lengths == (900, 128)
     said = command("--gpu h200 --gpu-count 1 --traffic log.csv --input-tokens 1024")
     assert "1,024 in, 50 out" in said
-    assert "The log's requests average 900 tokens in" in said
+    assert "The log's requests average 900 input and 50 output tokens" in said

@@ -94,6 +94,7 @@ def test_a_proxys_bytes_and_a_models_limit_are_not_tokens(log):
         ("error_code", "0.0", "13.0"),
         ("response_code", "200", "503"),
         ("response_status", "200", "-1"),
+        ("status", "2.00E+02", "5.00E+02"),
     ],
 )
 def test_a_failure_as_databases_and_proxies_write_it(log, column, served, failed):
@@ -215,6 +216,11 @@ def test_an_ambiguous_time_gets_a_question_that_columns_answers(log, cells, ques
         times(log, *cells)
     first, second = times(log, *cells, **answer)
     assert second - first == gap
+
+
+def test_a_spreadsheets_day_numbers_are_named_as_such(log):
+    with pytest.raises(InputError, match="format them as dates"):
+        times(log, 46095.5)
 
 
 @pytest.mark.parametrize(("column", "gap"), [("time_ms", 2), ("arrivalTimeSec", 2000)])

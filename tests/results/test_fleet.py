@@ -112,9 +112,18 @@ def test_only_a_load_that_may_win_sizes_a_fleet(tmp_path, report):
     assert [row.copies_needed for row in ranking.rows] == [5, None, None]
     assert ranking.rows[0].api_usd_per_month == approx(39 * 2.628 * 184)
     assert not any("Its rate comes from" in caveat for caveat in ranking.caveats)
+    assert "Only such probes" not in " ".join(notes.of_table(ranking))
     [ranking] = report("h100=2", slo=["p99_ttft=1ms"], traffic="39").rankings
     assert {row.copies_needed for row in ranking.rows} == {None}
     assert ranking.answer.startswith("No valid run meets")
+
+
+def test_a_probe_that_meets_the_slo_and_cannot_win_is_explained(tmp_path, report):
+    store_probe(tmp_path, "rate", concurrency=16)
+    store_probe(tmp_path, "rate", rate=20, ttft=0.5, answer=True)
+    [ranking] = report("h100=2", slo=["p99_ttft=200ms"], traffic="39").rankings
+    assert not ranking.winner
+    assert "Only such probes meet this SLO" in " ".join(notes.of_table(ranking))
 
 
 def test_a_copy_is_not_sized_for_more_than_it_was_sent(tmp_path, report):
@@ -176,9 +185,16 @@ def test_stored_traffic_needs_no_log_and_names_other_lengths(tmp_path):
     log.unlink()
     found = load_results([results])
     assert found.rankings[0].answer == "1 H100 SXM GPU, $1,460 a month."
-    assert "average 900 tokens in and 50 out" in " ".join(found.rankings[0].caveats)
+    assert "average 900 input and 50 output tokens" in " ".join(found.rankings[0].caveats)
     assert "log.csv has 1,296 requests" in " ".join(notes.of_settings(found))
     assert load_results([results], from_flags(traffic="20")).rows[0].copies_needed == 2
+
+
+def test_a_log_with_only_input_lengths_is_compared_by_those(tmp_path, report):
+    store_run(tmp_path)
+    log = write_log(tmp_path / "log.csv", "created_at,prompt_tokens,latency")
+    caveats = " ".join(report("h100=2", traffic=str(log)).rankings[0].caveats)
+    assert "average 900 input tokens, but" in caveats
 
 
 def test_folders_share_one_traffic(tmp_path):

@@ -82,7 +82,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     yield table(keys + costs + tables.figures(rows, "failed") + tables.qualities(rows) + standings)
     if latencies := tables.latencies(rows):
         yield table(keys + latencies)
-    yield escaped(" ".join(notes.of_table(rows)))
+    yield escaped(" ".join(notes.of_table(ranking)))
     yield escaped(" ".join(notes.of_winner(ranking)))
 
 

@@ -48,7 +48,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
         fleet = tables.known(tables.top(sized, tables.fleet(rows) + standings))
         yield [Grid(tables.top(sized, keys), [fleet], styles)]
     yield [Grid(keys, [main + standings, tables.latencies(rows)], styles)]
-    yield [Paragraph(note, "dim") for note in notes.of_table(rows)]
+    yield [Paragraph(note, "dim") for note in notes.of_table(ranking)]
     yield map(Paragraph, notes.of_winner(ranking))
 
 

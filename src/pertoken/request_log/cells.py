@@ -19,6 +19,8 @@ _UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _NAMED_UNITS = {"s": "s|secs?|seconds", "ms": "ms|millis(econds)?", "us": "us|micros", "ns": "ns"}
 # The Unix times of the years 2001 to 2049. In another unit, they are a thousand times as large.
 _UNIX_TIMES = (1e9, 2.5e9)
+# The same years, as a spreadsheet counts days.
+_SPREADSHEET_DAYS = (36_892, 54_789)
 _DATE = re.compile(r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})(?:,? +|T|$)(.*)", re.ASCII)
 _CLOCK = re.compile(r"(\d\d?)(:[\d:.,]+)\s*(?:([AP])M)?\s*(.*)", re.ASCII | re.IGNORECASE)
 # Formats with the month's name: NGINX's, HTTP's, and those of spreadsheets and dashboards.
@@ -157,9 +159,12 @@ def _unit_of(number: float, column: str, usual_unit: float | None) -> float:
         if re.fullmatch(pattern, last_word):
             return _UNITS[name]
     if not usual_unit:
+        as_days = ". If these are a spreadsheet's day numbers, format them as dates and save again"
         raise InputError(
             f'is "{column}" in seconds or milliseconds? Say so with columns: {{time_format: s}} '
             f'or ms, or name the column "{column}_s" or "{column}_ms"'
+            + as_days
+            * (_SPREADSHEET_DAYS[0] < number < _SPREADSHEET_DAYS[1])
         )
     return usual_unit
 

@@ -20,7 +20,9 @@ from pertoken.request_log.layout import LogLayout
 # The first rows show which columns a log has, even if some of them are of failed requests.
 _HEAD_ROWS = 200
 _MOST_NAMES = 200
-_FAILED = re.compile(r"[3-5]\d\d\b|-\d|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)")
+_FAILED = re.compile(
+    r"[3-5](\d\d\b|\.\d+e\+02)|-\d|.*(fail|error|timed?.?out|cancel|abort|reject|denied|limit)"
+)
 # PostgreSQL writes false as "f".
 _NO = ("0", "0.0", "false", "f", "no", "n")
 # A gateway that is told not to log prompts leaves one of these.

@@ -122,15 +122,19 @@ def rate_caveats(row: Row) -> Iterator[str]:
 
 
 def _other_lengths(row: Row, traffic: Traffic) -> Iterator[str]:
-    if not (row.mean_lengths and traffic.input_tokens and traffic.output_tokens):
-        return
-    (inputs, outputs), logged = row.mean_lengths, (traffic.input_tokens, traffic.output_tokens)
-    ratios = (logged[0] / inputs, logged[1] / outputs)
-    if any(max(ratio, 1 / ratio) > _SIMILAR_LENGTHS for ratio in ratios):
+    sides = (
+        ("input", traffic.input_tokens, row.mean_input_tokens),
+        ("output", traffic.output_tokens, row.mean_output_tokens),
+    )
+    known = [(side, logged, own) for side, logged, own in sides if logged and own]
+    if any(max(logged / own, own / logged) > _SIMILAR_LENGTHS for _, logged, own in known):
+        theirs = " and ".join(f"{logged:,.0f} {side}" for side, logged, _ in known)
+        ours = " and ".join(f"{own:,.0f}" for *_, own in known)
+        planned = row.source == "predicted"
+        remedy = "Give no lengths, to plan for it" if planned else "Use the log as the workload"
         yield (
-            f"The log's requests average {logged[0]:,.0f} tokens in and {logged[1]:,.0f} out, but "
-            f"the fleet and the API are priced for this workload's {inputs:,.0f} and "
-            f"{outputs:,.0f}. Use the log as the workload."
+            f"The log's requests average {theirs} tokens, but the fleet and the API are priced "
+            f"for this workload's {ours}. {remedy}."
         )
 
 
