@@ -98,6 +98,15 @@ def test_a_cheaper_gpu_wins_at_low_traffic():
     assert (low.gpu, low.usd_per_month, high.gpu) == ("h100-sxm", approx(1.91 * 730), "h200")
 
 
+def test_a_plan_says_what_could_overturn_its_answer(command):
+    """The interval has one or two H100s, at $1,460 each. The API costs $2,422, or ten times that."""
+    flags = "--gpu h100 --gpu h200 --gpu-count 1 --price h100=2 --traffic 3 --api-price"
+    said = command(f"{flags} 0.3/0")
+    assert "This hardware has no price, and was left out: H200." in said
+    assert "either the fleet or the API may be cheaper" in said
+    assert "either the fleet" not in command(f"{flags} 3/0")
+
+
 def test_without_an_slo_a_plan_sizes_for_the_highest_rate_that_holds():
     row = plan(40, gpus=["h200"], gpu_count=1)[0]
     assert 0.8 < row.request_rate / row.saturation_rate <= 0.95

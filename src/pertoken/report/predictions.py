@@ -13,7 +13,7 @@ from pertoken.report import notes, tables, text
 from pertoken.report.layout import Grid, Paragraph, heading, sections
 from pertoken.report.tables import TextColumn
 from pertoken.results import fleet_text, grouped, names, slo
-from pertoken.results.cost import sustained_rate
+from pertoken.results.cost import gpu_label, sustained_rate
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.spec.load import HIGHEST_SHARE
 from pertoken.units import monthly_text, number_text
@@ -77,10 +77,16 @@ def _of_fleet(
     rates = (share * (sustained_rate(row) or 0) for share in row.rate_margins)
     most, fewest = (sizing.copies(Copy(rate=rate)) for rate in rates)
     span = f": its 80% interval means {fewest:,} to {most:,} copies" if most > fewest else ""
-    yield f"That rate is a prediction{span}."
+    least, greatest = cost_range(query, row)
+    either = (api := row.api_usd_per_month) is not None and least < api < greatest
+    doubt = " Within it, either the fleet or the API may be cheaper." * either
+    yield f"That rate is a prediction{span}.{doubt}"
     yield from fleet_text.caveats(row, sizing, limits)
     if row.usd_per_month is None:
         yield "It needs the fewest GPUs. Give --price to rank by the monthly bill."
+    elif unpriced := [one for one in rows if one.copies_needed and one.usd_per_month is None]:
+        labels = (gpu_label(str(one.gpu)) for one in unpriced)
+        yield f"This hardware has no price, and was left out: {text.some(labels, 5)}."
 
 
 def _answer(
