@@ -99,7 +99,7 @@ def test_a_cheaper_gpu_wins_at_low_traffic():
 
 
 def test_a_plan_says_what_could_overturn_its_answer(command):
-    """The interval has one or two H100s, at $1,460 each. The API costs $2,422, or ten times that."""
+    """The interval has one or two H100s, at $1,460 each. The API costs $2,422 or more."""
     flags = "--gpu h100 --gpu h200 --gpu-count 1 --price h100=2 --traffic 3 --api-price"
     said = command(f"{flags} 0.3/0")
     assert "This hardware has no price, and was left out: H200." in said

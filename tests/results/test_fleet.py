@@ -11,7 +11,7 @@ from pytest import approx  # noqa: PT013
 
 from pertoken import store
 from pertoken.records.request import Window
-from pertoken.report import notes
+from pertoken.report import notes, tables
 from pertoken.results import fleet
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.results.loader import load_results
@@ -112,7 +112,7 @@ def test_only_a_load_that_may_win_sizes_a_fleet(tmp_path, report):
     assert [row.copies_needed for row in ranking.rows] == [5, None, None]
     assert ranking.rows[0].api_usd_per_month == approx(39 * 2.628 * 184)
     assert not any("Its rate comes from" in caveat for caveat in ranking.caveats)
-    assert "Only such probes" not in " ".join(notes.of_table(ranking))
+    assert not list(notes.of_probes(ranking))
     [ranking] = report("h100=2", slo=["p99_ttft=1ms"], traffic="39").rankings
     assert {row.copies_needed for row in ranking.rows} == {None}
     assert ranking.answer.startswith("No valid run meets")
@@ -123,7 +123,7 @@ def test_a_probe_that_meets_the_slo_and_cannot_win_is_explained(tmp_path, report
     store_probe(tmp_path, "rate", rate=20, ttft=0.5, answer=True)
     [ranking] = report("h100=2", slo=["p99_ttft=200ms"], traffic="39").rankings
     assert not ranking.winner
-    assert "Only such probes meet this SLO" in " ".join(notes.of_table(ranking))
+    assert "Some probes meet it, but cannot win" in " ".join(notes.of_probes(ranking))
 
 
 def test_a_copy_is_not_sized_for_more_than_it_was_sent(tmp_path, report):
@@ -161,6 +161,12 @@ def test_a_copy_is_what_is_billed(tmp_path, report):
     for bill, gpus in ("host", 16), ("used", 4):
         [row] = report("h100=2", traffic="20", bill=bill).rows
         assert (row.copies_needed, row.gpus_needed, row.usd_per_month) == (2, gpus, gpus * 1460)
+
+
+def test_a_fleet_of_cpus_has_no_column_of_gpus(tmp_path, report):
+    store_run(tmp_path, trial("cpu"))
+    shown = [column.key for column in tables.fleet(report("cpu=1", traffic="20").rows)]
+    assert shown[:2] == ["copies_needed", "fleet_utilization"]
 
 
 def test_a_copy_that_is_too_large_for_the_traffic_says_so(tmp_path, report):

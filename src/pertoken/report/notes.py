@@ -103,9 +103,17 @@ def against_api(row: Row) -> Iterator[str]:
             yield f"It beats {api} above {number_text(volume)} million tokens a month."
 
 
-def of_table(ranking: Ranking) -> Iterator[str]:
+def of_probes(ranking: Ranking) -> Iterator[str]:
+    """Why there is no answer, although some rows of the table meet the SLO."""
+    if {trial.competes for trial in ranking.trials if trial.row.meets_slo} == {False}:
+        yield (
+            "Some probes meet it, but cannot win, since they show no load that holds. Put this SLO "
+            "in the study, and run it again."
+        )
+
+
+def of_table(rows: Sequence[Row]) -> Iterator[str]:
     """What the figures of a ranking's table were measured over."""
-    rows = ranking.rows
     if any(row.basis == "steady" for row in rows):
         which = (
             "A steady row describes" if len({row.basis for row in rows}) > 1 else "Rows describe"
@@ -116,8 +124,6 @@ def of_table(ranking: Ranking) -> Iterator[str]:
             "A search tried the loads marked probe on the way to its answer. A probe can look "
             "cheaper than any load that holds, if it was short or had no bursts of arrivals."
         )
-    if {trial.competes for trial in ranking.trials if trial.row.meets_slo} == {False}:
-        yield "Only such probes meet this SLO. Put it in the study and run that, to find an answer."
     bases = {row.interval_basis for row in rows} - {None}
     if bases == {"across starts"}:
         yield "± is a 95% interval across starts of the servers."

@@ -102,7 +102,8 @@ def fleet(rows: Sequence[Row]) -> list[TextColumn]:
     """The fleet that each row needs, if any has one. The page fills in unknown prices."""
     if not any(row.copies_needed for row in rows):
         return []
-    columns = figures(rows, *FLEET_KEYS)
+    has_gpus = any(row.gpu != "cpu" for row in rows)
+    columns = figures(rows, *(key for key in FLEET_KEYS if has_gpus or key != "gpus_needed"))
     return [column._replace(minor=column.key not in _MAIN_FLEET_KEYS) for column in columns]
 
 

@@ -36,7 +36,8 @@ def render(results: Results) -> RenderableType:
 def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[RenderableType]]:
     rows = ranking.rows
     answer = Paragraph(ranking.answer, "bold green" if ranking.winner else "bold")
-    yield heading(ranking.title, ranking.workload, rows), answer, *map(Paragraph, ranking.caveats)
+    caveats = map(Paragraph, [*ranking.caveats, *notes.of_probes(ranking)])
+    yield heading(ranking.title, ranking.workload, rows), answer, *caveats
     speeds = tables.known(tables.throughputs(rows)) + tables.figures(rows, "failed")
     main = tables.known(tables.costs(rows)) + [column._replace(minor=True) for column in speeds]
     main += tables.qualities(rows)
@@ -48,7 +49,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
         fleet = tables.known(tables.top(sized, tables.fleet(rows) + standings))
         yield [Grid(tables.top(sized, keys), [fleet], styles)]
     yield [Grid(keys, [main + standings, tables.latencies(rows)], styles)]
-    yield [Paragraph(note, "dim") for note in notes.of_table(ranking)]
+    yield [Paragraph(note, "dim") for note in notes.of_table(rows)]
     yield map(Paragraph, notes.of_winner(ranking))
 
 
