@@ -31,13 +31,14 @@ def command(
     results = out or default_results(study)
     shared.note_prices(study)
     with progress_display() as listener:
-        outcome, tunings = tune_study(
+        outcome, tunings, machine_time = tune_study(
             study, results, listener, limits, force=force, lossless=lossless
         )
     tries = (one for tuning in tunings for one in tuning.latest.values())
     shared.show(outcome, results, as_json, [folder for one in tries for folder in one.shown])
-    for tuning in tunings:
-        text = "\n".join(["", *summary.lines(tuning)])
+    if machine_time:
+        lines = (line for tuning in tunings for line in ("", *summary.lines(tuning)))
+        text = "\n".join([*lines, machine_time])
         note(text) if as_json else print(shown(text), flush=True)
     # A candidate that crashed or gave worse answers is a result, and no fault.
     found = bool(tunings) and all(tuning.winner is not None for tuning in tunings)

@@ -342,11 +342,6 @@ class Engine(ABC):
         return self.deployment.args
 
     @property
-    def rehearsed(self) -> Deployment:
-        """The deployment that it stands in for, or else its own."""
-        return self.deployment
-
-    @property
     def notes(self) -> list[str]:
         """What the user should know before it starts."""
         return []

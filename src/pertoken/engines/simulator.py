@@ -109,12 +109,9 @@ class Simulator(Vllm):
         return own | {f"env {name}": text for name, _, text in env}
 
     @property
-    def rehearsed(self) -> Deployment:
-        if self.arg(_ENGINE):
-            return self.deployment
-        env = (flag.value.partition("=") for flag in flags(self.setup_args) if flag.name == _ENV)
-        args, env_values = without(self.setup_args, _ENV), {name: text for name, _, text in env}
-        return replace(self.deployment, engine="vllm", args=args, env=env_values)
+    def rehearses_another_engine(self) -> bool:
+        """Its `args` then hold that engine's flags in one word, and else they are vLLM's own."""
+        return bool(self.arg(_ENGINE))
 
     @property
     def notes(self) -> list[str]:

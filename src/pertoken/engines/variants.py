@@ -10,7 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from pertoken import engines
+from pertoken.engines import production
 from pertoken.engines.args import FlagValue, without
+from pertoken.engines.base import Engine
+from pertoken.engines.simulator import Simulator
 from pertoken.redact import without_secrets
 from pertoken.spec.deployment import Deployment, short_model_name
 from pertoken.spec.trial import NO_EFFECT
@@ -26,9 +29,20 @@ _APART = (
 )
 
 
+def flag_owner(deployment: Deployment) -> Engine:
+    """The engine in whose spelling its flags are. In a rehearsal, that is the real one."""
+    engine = engines.of(deployment)
+    if isinstance(engine, Simulator) and engine.rehearses_another_engine:
+        return engines.of(production.rehearsed(deployment))
+    return engine
+
+
 def with_flag(deployment: Deployment, name: str, value: FlagValue) -> Deployment:
     """Set a flag as `flags` in a study would, in place of any other spelling. None removes it."""
     engine = engines.of(deployment)
+    if (real := flag_owner(deployment)).deployment != deployment:
+        changed = engines.of(with_flag(real.deployment, name, value))
+        return Simulator.standing_in_for(changed, float(engine.arg("--speed-up") or 1))
     kept = without(deployment.args, *engine.spellings(name))
     return replace(deployment, args=(*kept, *engine.flag_words(name, value)))
 

@@ -37,6 +37,10 @@ class Task:
         for assignment in host.assignments:
             TrialRunner(host, assignment, runs).run()
 
+    def account(self, machine_time: str, listener: ProgressListener) -> None:
+        """Say how long the hosts were used, and what that cost."""
+        listener.note(machine_time)
+
     def replay(self, host: HostSession, runs: StudyRuns) -> None:
         """For a host that `is_done`: each deployment has all its runs, or could not start."""
         problems = []
@@ -105,7 +109,7 @@ def run_study(
     billing = [text for host in pool.hosts if (text := host.rental.still_billing)]
     if not began:
         return Outcome([], [budget.reached] if budget.reached else [], pool.interrupted, billing)
-    listener.note(budget.summary(pool.hosts))
+    task.account(budget.summary(pool.hosts), listener)
     lost = pool.failures
     errors = [f"{host.name}: {lost[host.name]}" for host in pool.hosts if host.name in lost]
     errors += runs.errors

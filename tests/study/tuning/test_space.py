@@ -5,17 +5,19 @@ import json
 
 import pytest
 
+from pertoken.engines import production
 from pertoken.progress import ProgressListener
 from pertoken.study import tuning
 from pertoken.study.host_pool import HostPool
-from pertoken.study.reader import read_study
+from pertoken.study.reader import read_study, simulated
 from tests.study.configs import FP8, dense
 
 QWEN3_32B = dense("qwen3", 64, 5120, 25_600, 64, 8, 40_960)
 
 
-def space_of(lab, deployments, gpus="gpu: h100, gpu_count: 1", lossless=False):
+def space_of(lab, deployments, gpus="gpu: h100, gpu_count: 1", lossless=False, simulate=False):
     study = read_study(lab.write(f"hosts: {{box: {{{gpus}}}}}\ndeployments: {deployments}"))
+    study = simulated(study, 1) if simulate else study
     with HostPool(tuning.prepared(study, ProgressListener()), ProgressListener()) as pool:
         pool.preview()
     return tuning.space_of(pool.hosts[0], lossless)
@@ -44,6 +46,18 @@ def test_what_the_study_gives_is_not_tuned_and_lossless_keeps_precision(lab):
     entry = f"{{model: ./tiny, engine: sim, replicas: 1, {given}}}"
     space = space_of(lab, f"[{entry}]", lossless=True)
     assert single_changes(space) == ["max-num-batched-tokens 999"]
+
+
+def test_a_rehearsal_tunes_the_flags_of_the_real_engine(lab):
+    entry = "[{model: ./tiny, engine: sglang, replicas: 1, args: --chunked-prefill-size 512}]"
+    space = space_of(lab, entry, simulate=True)
+    assert single_changes(space) == [
+        *("quantization fp8", "kv-cache-dtype fp8_e4m3"),
+        *("max-running-requests 128", "max-running-requests 512", "tokenizer-worker-num 4"),
+    ]
+    rehearsal = space.assignment((0, 0, 1, 0)).stated
+    assert "--max-num-seqs=128" in rehearsal.args
+    assert production.rehearsed(rehearsal).args[-2:] == ("--max-running-requests", "128")
 
 
 def test_a_quantized_checkpoint_is_not_quantized_again(lab):

@@ -1,6 +1,7 @@
 """Whole tunings. Most are on servers in virtual time, whose speed follows from their flags."""
 
 import json
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -15,8 +16,10 @@ from pertoken.records.written import Written
 from pertoken.study import trial_runner
 from pertoken.study.budget import NO_LIMITS, Budget
 from pertoken.study.reader import read_study
+from pertoken.study.search import Search
 from pertoken.study.servers import Servers
 from pertoken.study.tuning import lanes, summary, tune_study
+from pertoken.study.tuning.gain import gain as gain_of
 from tests.results.builder import SMALL_SERVER
 
 # Every flag that the engine can tune is given, so that only the study's own axis is searched.
@@ -33,7 +36,8 @@ STUDY = f"""
     workload: {{input_tokens: 200, output_tokens: 100}}
     slo: {{p90_ttft: 1s}}
 """
-SLOWDOWNS = {"usual": 1.0, "twin": 1.0, "fast": 0.6, "slow": 2.0}
+SLOWDOWNS = {"usual": 1.0, "twin": 1.0, "fast": 0.6, "slow": 2.0, "lucky": 0.6, "uneven": 0.85}
+LATER_STARTS = {"lucky": 4.0, "uneven": 1.07}
 
 
 @pytest.fixture
@@ -49,7 +53,8 @@ def starts(monkeypatch):
                 raise ServerError("no such kernel")
 
         def measure(self, trial, run, folder, plan, capacity):
-            slowdown = SLOWDOWNS[engines.of(self._deployment).arg("--kernel")]
+            kernel = engines.of(self._deployment).arg("--kernel")
+            slowdown = SLOWDOWNS[kernel] * (LATER_STARTS.get(kernel, 1) if trial.start else 1)
             made = VirtualRun(SMALL_SERVER, trial.load, trial.start, plan, slowdown).run()
             with folder.appending(Request) as append:
                 list(map(append, made.requests))
@@ -65,7 +70,7 @@ def starts(monkeypatch):
 
 def tune(lab, text, **options):
     study = read_study(lab.write(text))
-    outcome, tunings = tune_study(study, lab.results, ProgressListener(), NO_LIMITS, **options)
+    outcome, tunings, _ = tune_study(study, lab.results, ProgressListener(), NO_LIMITS, **options)
     return outcome, tunings[0], "\n".join(summary.lines(tunings[0]))
 
 
@@ -77,14 +82,15 @@ def test_the_fastest_wins_a_crash_is_a_result_and_a_second_tuning_starts_nothing
     outcome, tuning, said = tune_kernels(lab, "usual", "broken", "slow", "fast")
     assert not outcome.errors
     assert starts == ["usual", "broken", "slow", "fast", "fast", "usual"]
-    gain, low, high = summary.gain(tuning, tuning.winner)
+    gain, low, high, _ = gain_of(tuning, tuning.winner)
     assert low < gain < high
     assert gain == pytest.approx(1 / 0.6, rel=0.12)
     for part in (
         f"With kernel fast, a token is {gain:.2f} times cheaper",
         "Both were confirmed on a fresh start",
         "kernel broken: crashed, no such kernel",
-        "kernel slow: given up",
+        "kernel slow: given up, since it",
+        "covers the noise across starts at 95%",
         "between two tries",
         f"{PINNED} --kernel fast",
         "The search took 6 starts",
@@ -94,7 +100,9 @@ def test_the_fastest_wins_a_crash_is_a_result_and_a_second_tuning_starts_nothing
     assert pertoken.winner(rows).engine_args.endswith("--kernel fast")
     assert not any(row.request_rate for row in rows if row.engine_args.endswith("slow"))
     starts.clear()
-    assert tune_kernels(lab, "usual", "broken", "slow", "fast")[2] == said
+    assert f"--run {pertoken.winner(rows).id}\n\nTries" in said
+    again = tune_kernels(lab, "usual", "broken", "slow", "fast")[2]
+    assert re.fullmatch(r" It reused \d+ stored runs\.", again.removeprefix(said))
     assert not starts
 
 
@@ -102,6 +110,40 @@ def test_it_says_so_if_nothing_beats_the_defaults(lab, starts):
     *_, said = tune_kernels(lab, "usual", "twin")
     assert "Nothing that was tried beats the defaults" in said
     assert "--kernel usual" in said
+
+
+def test_a_lead_within_the_noise_of_starts_keeps_the_defaults_and_explains_the_ranking(lab, starts):
+    text = f"{STUDY}    load: {{concurrency: auto}}".replace("KERNELS", "[usual, uneven]")
+    *_, said = tune(lab, text, lossless=True)
+    verdicts = {
+        row.engine_args.split()[-1]: row
+        for row in pertoken.load_runs(lab.results)[::-1]
+        if row.verdict
+    }
+    assert (verdicts["uneven"].verdict, verdicts["usual"].verdict) == ("winner", "tie")
+    assert "Nothing that was tried clearly beats the defaults" in said
+    assert "--kernel usual" in said
+    assert "ranks 1×H100 SXM, kernel uneven at concurrency" in said
+
+
+def test_an_answer_that_a_fresh_start_disproved_does_not_win_when_time_runs_out(
+    lab, starts, monkeypatch
+):
+    replace_answer = Search._replace_answer
+
+    def stop_there(search, old, new):
+        replace_answer(search, old, new)
+        search._measure.__self__._stored_only = True
+
+    monkeypatch.setattr(Search, "_replace_answer", stop_there)
+    *_, said = tune_kernels(lab, "usual", "lucky")
+    assert "Nothing that was tried so far beats the defaults" in said
+    assert "kernel lucky: unfinished" in said
+
+
+def test_a_tuning_that_ends_early_does_not_blame_the_slo(lab, starts, monkeypatch):
+    monkeypatch.setattr(Budget, "seconds_left", lambda _: 0)
+    assert "It ended before any candidate had a result" in tune_kernels(lab, "usual")[2]
 
 
 def test_it_says_so_if_there_was_time_for_nothing_but_the_defaults(lab, starts, monkeypatch):
@@ -125,8 +167,9 @@ def test_time_is_kept_back_for_the_confirmation_and_a_later_tuning_goes_on(
 
 def test_defaults_that_crash_end_it_and_are_tried_again_next_time(lab, starts):
     for _ in range(2):
-        outcome, *_ = tune_kernels(lab, "broken", "fast")
+        outcome, _, said = tune_kernels(lab, "broken", "fast")
         assert "the defaults crashed: no such kernel" in outcome.errors[0]
+        assert "worth a start" not in said
     assert starts == ["broken", "broken"]
 
 

@@ -23,6 +23,8 @@ class Tuned(NamedTuple):
     outcome: Outcome
     # One for each host that was tuned on.
     tunings: list[Tuning]
+    # How long this command used the hosts, and what that cost.
+    machine_time: str
 
 
 def tune_study(
@@ -37,12 +39,13 @@ def tune_study(
     task, study = _Tune(lossless), prepared(study, listener)
     outcome = run_study(study, results, listener, limits, force=force, task=task)
     tunings = [task.tunings[name] for name in study.used_hosts if name in task.tunings]
-    return Tuned(outcome, tunings)
+    return Tuned(outcome, tunings, task.machine_time)
 
 
 class _Tune(Task):
     def __init__(self, lossless: bool) -> None:
         self.tunings: dict[str, Tuning] = {}
+        self.machine_time = ""
         self._lossless = lossless
 
     def is_done(self, host: HostSession, runs: StudyRuns) -> bool:
@@ -54,6 +57,9 @@ class _Tune(Task):
             if tuning.ending == "defaults crashed":
                 reason = tuning.tries[tuning.space.defaults].reason
                 raise HostError(f"nothing was tuned, because the defaults crashed: {reason}")
+
+    def account(self, machine_time: str, listener: ProgressListener) -> None:
+        self.machine_time = machine_time
 
     def replay(self, host: HostSession, runs: StudyRuns) -> None:
         self.measure(host, runs, None)

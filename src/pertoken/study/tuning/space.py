@@ -81,6 +81,10 @@ class Space:
         pair = self.assignment(other or self.defaults), self.assignment(candidate)
         return variants.difference(*(one.stated for one in pair if one)) or "the defaults"
 
+    def share(self, assignment: Assignment) -> float:
+        """Of the host's GPUs, those that a try was given."""
+        return _count(assignment.devices) / _count(self.devices)
+
     def speed(self, throughput: float, assignment: Assignment, candidate: Candidate) -> float:
         """What tuning maximizes: output tokens a second for each GPU that the whole host bills."""
         whole = self.assignment(candidate) or assignment
@@ -167,7 +171,7 @@ def _settings_of(deployment: Deployment) -> dict[str, str]:
 
 def _engine_axes(listed: Sequence[Listed], lossless: bool) -> Iterator[list[tuple[Edit, Option]]]:
     """A flag that the study gives is not tuned."""
-    own = [engines.of(one.asked) for one in listed]
+    own = [variants.flag_owner(one.asked) for one in listed]
     quantized = {one.asked.model for one in listed if _is_quantized(one.assignment)}
     for setting, option in _TUNABLES.items():
         offered = [engine.tunables[setting] for engine in own if setting in engine.tunables]
@@ -179,7 +183,7 @@ def _engine_axes(listed: Sequence[Listed], lossless: bool) -> Iterator[list[tupl
 
 
 def _with_value(setting: Tunable, at: int, skipped: set[str], deployment: Deployment) -> Deployment:
-    flag = engines.of(deployment).tunables.get(setting)
+    flag = variants.flag_owner(deployment).tunables.get(setting)
     if not flag or at >= len(flag.values) or deployment.model in skipped:
         return deployment
     return variants.with_flag(deployment, flag.name, flag.values[at])

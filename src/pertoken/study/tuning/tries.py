@@ -39,7 +39,7 @@ class Try(NamedTuple):
     answer: TrialResult | None = None
     # The lowest load above that which missed the SLO, as a multiple of it.
     next_miss: float | None = None
-    # Why it crashed or has no answer.
+    # Why it crashed, was given up or has no answer.
     reason: str = ""
     findings: frozenset[str] = frozenset()
 
@@ -50,16 +50,20 @@ class Try(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """What some tries took, by their stored runs."""
+    """What some stored runs took. It leaves out stops and quality checks."""
 
     starts: int
     runs: int
     start_seconds: float
     load_seconds: float
 
+    @property
+    def seconds(self) -> float:
+        return self.start_seconds + self.load_seconds
+
     @classmethod
-    def of(cls, tries: Iterable[Try]) -> "Effort":
-        runs = [folder.read() for folder in {folder for one in tries for folder in one.folders}]
+    def of(cls, folders: Iterable[RunFolder]) -> "Effort":
+        runs = [folder.read() for folder in set(folders)]
         starts = {
             (deployment_key(run.trial.deployment), run.trial.gpus, run.trial.start): run.phases
             for run in runs
@@ -90,6 +94,7 @@ class TryRunner:
         self._probes: dict[str, TrialResult] = {}
         self._folders: dict[str, RunFolder] = {}
         self._estimate: float | None = None
+        self._why_given_up = ""
         self._crash: str | None = None
         self._unfinished = False
 
@@ -142,16 +147,22 @@ class TryRunner:
             return bool(self._estimate)
         own = [one for one in probes if bool(one.row.request_rate) == (search.goal == "rate")]
         tokens = probes[-1].row.mean_output_tokens or 0
-        missed = [
-            one.row.request_rate * tokens if one.row.request_rate else one.row.output_throughput
-            for one in own
-            if _missed(one)
-        ]
-        lowest, first = min(filter(None, missed), default=None), (upcoming.load.rate or 0) * tokens
-        if lowest and lowest <= self._to_beat:
-            self._estimate = lowest / _MISS
+
+        def speed(one: TrialResult) -> float:
+            return (one.row.request_rate or 0) * tokens or one.row.output_throughput or 0
+
+        # Past its limit a server may slow down, so a load that held can be faster than a miss.
+        held = max((speed(one) for one in own if not _missed(one)), default=0)
+        lowest = min(filter(speed, filter(_missed, own)), key=speed, default=None)
+        first = (upcoming.load.rate or 0) * tokens
+        if lowest and max(speed(lowest), held) <= self._to_beat:
+            self._estimate = max(speed(lowest) / _MISS, held)
+            self._why_given_up = (
+                f"since it did not hold {lowest.load_label}, and was already behind"
+            )
         elif first and not own and first * _FIRST_RATE_DOUBT < self._to_beat:
             self._estimate = first
+            self._why_given_up = f"since it would reach only about {first:,.0f} output tok/s"
         return bool(self._estimate)
 
     def _try(self, search: Search, conclusion: str) -> Try:
@@ -167,7 +178,9 @@ class TryRunner:
         if self._crash:
             return found._replace(ending="crashed", reason=self._crash)
         if self._estimate:
-            return found._replace(ending="given up", throughput=self._estimate)
+            return found._replace(
+                ending="given up", throughput=self._estimate, reason=self._why_given_up
+            )
         if not (load := search.answer):
             return (
                 found if self._unfinished else found._replace(ending="no answer", reason=conclusion)

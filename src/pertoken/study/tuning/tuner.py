@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pertoken.results.loader import is_valid
+from pertoken.store import RunFolder
 from pertoken.study.host_session import HostSession
 from pertoken.study.schedule import Assignment
 from pertoken.study.stored_runs import StudyRuns
@@ -19,6 +22,9 @@ _MOST_CONFIRMED = 3
 class Tuning(NamedTuple):
     host: HostSession
     space: Space
+    # The results folder, and the valid runs that it held before this command.
+    results: Path
+    earlier: frozenset[RunFolder]
     strategy: Strategy
     # In the order in which they were made, from the defaults on.
     tries: dict[Candidate, Try]
@@ -57,7 +63,10 @@ class Tuner:
         """With no time left, it only retraces the tries that are stored."""
         self._host, self._runs, self._space, self._seconds_left = host, runs, space, seconds_left
         self._lanes = lanes.count(host, space)
-        self._state = Tuning(host, space, Strategy(space.axes, space.predict, []), {}, {}, "limit")
+        stored = () if runs.force else map(RunFolder, runs.results.glob("*"))
+        earlier = frozenset(filter(is_valid, stored))
+        strategy = Strategy(space.axes, space.predict, [])
+        self._state = Tuning(host, space, runs.results, earlier, strategy, {}, {}, "limit")
 
     def run(self) -> Tuning:
         while chosen := self._next_round():
@@ -133,7 +142,7 @@ class Tuner:
         tries = self._state.tries.values()
         if not (whole := [one for one in tries if one.answer] or list(tries)):
             return self._seconds_left() > 0
-        effort = Effort.of(whole)
+        effort = Effort.of(folder for one in whole for folder in one.folders)
         start, loads = effort.start_seconds / len(whole), effort.load_seconds / len(whole)
         probe = effort.load_seconds / effort.runs
         fresh = self._starts(self._state.tries[self._space.defaults]) - (self._lanes == 1)
@@ -155,7 +164,9 @@ class Tuner:
         runner = TryRunner(host, whole, self._runs, stored_only=self._seconds_left() <= 0)
         with host.progress.about(f"confirming {whole.label}"):
             confirmed = runner.run(starts=self._starts(state.tries[candidate]))
-        if confirmed.ending == "unfinished" and not confirmed.answer:
+        # A try on the whole host loses its answer only if a fresh start has disproved it.
+        partial_try = not self._is_whole(state.tries[candidate].assignment)
+        if confirmed.ending == "unfinished" and not confirmed.answer and partial_try:
             confirmed = state.tries[candidate]._replace(ending="unfinished")
         state.confirmed[candidate] = confirmed
 
