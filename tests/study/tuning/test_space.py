@@ -33,7 +33,7 @@ def single_changes(space):
 
 
 def test_one_gpu_has_sharing_precision_batch_sizes_and_api_servers(lab):
-    assert single_changes(space_of(lab, "[{model: ./tiny, engine: sim}]")) == [
+    assert single_changes(space_of(lab, "[{model: ./tiny}]")) == [
         *("2×TP1", "3×TP1", "quantization fp8", "kv-cache-dtype fp8"),
         *(f"max-num-seqs {size}" for size in (128, 512, 1024)),
         *(f"max-num-batched-tokens {size}" for size in (1024, 4096, 16384)),
@@ -48,8 +48,8 @@ def test_what_the_study_gives_is_not_tuned_and_lossless_keeps_precision(lab):
     assert single_changes(space) == ["max-num-batched-tokens 999"]
 
 
-def test_a_rehearsal_tunes_the_flags_of_the_real_engine(lab):
-    entry = "[{model: ./tiny, engine: sglang, replicas: 1, args: --chunked-prefill-size 512}]"
+def test_a_rehearsal_tunes_the_flags_of_the_real_engine_and_shares_no_gpu(lab):
+    entry = "[{model: ./tiny, engine: sglang, args: --chunked-prefill-size 512}]"
     space = space_of(lab, entry, simulate=True)
     assert single_changes(space) == [
         *("quantization fp8", "kv-cache-dtype fp8_e4m3"),
@@ -67,7 +67,7 @@ def test_a_quantized_checkpoint_is_not_quantized_again(lab):
 
 def test_the_defaults_take_the_fewest_gpus_that_fit_and_misfits_are_pruned(lab):
     (lab.folder / "tiny/config.json").write_text(json.dumps(QWEN3_32B))
-    space = space_of(lab, "[{model: ./tiny, engine: sim}]", "gpu: l40s, gpu_count: 4")
+    space = space_of(lab, "[{model: ./tiny}]", "gpu: l40s, gpu_count: 4")
     assert str(space.assignment(space.defaults).deployment.layout) == "2×TP2"
     assert [one for one in single_changes(space) if "×" in one] == [
         "2×TP1 PP2",

@@ -11,7 +11,7 @@ from pertoken.study.tuning.gain import gain
 from pertoken.study.tuning.strategy import Candidate, changes, with_option
 from pertoken.study.tuning.tries import Effort, Try
 from pertoken.study.tuning.tuner import Tuning
-from pertoken.units import usd_text
+from pertoken.units import number_text, usd_text
 
 _NEEDS_WEIGHTS = ", since that takes a real run with real weights"
 
@@ -68,7 +68,7 @@ def _figures(one: Try) -> str:
     if not (answer := one.answer):
         return ""
     row = answer.row
-    figure = f"{row.output_throughput or 0:,.0f} output tok/s"
+    figure = f"{number_text(row.output_throughput)} output tok/s"
     if row.ranked_cost is not None:
         figure = f"{usd_text(row.ranked_cost)} per million {row.ranked_tokens} tokens"
     marks = [*row.marks, *["random weights"] * bool(row.random_weights)]
@@ -110,7 +110,9 @@ def _contributions(tuning: Tuning, winner: Candidate) -> Iterator[str]:
             if key[axis] == option and (other := with_option(key, axis, 0)) in speeds
         ]
         if not tuning.space.assignment(without):
-            continue  # It cannot be left out, as when the model fits only with it.
+            if tuning.space.assignment(alone := with_option(tuning.space.defaults, axis, option)):
+                yield f"{tuning.space.label(alone)}: the other settings need it to start"
+            continue
         label = tuning.space.label(winner, without)
         if pairs:
             yield f"{label}: {pairs[0] - 1:+.0%}, between two tries"
@@ -122,13 +124,11 @@ def _contributions(tuning: Tuning, winner: Candidate) -> Iterator[str]:
 def _ending(tuning: Tuning, candidate: Candidate) -> str:
     one = tuning.latest[candidate]
     if one.answer:
-        row, gpus = one.answer.row, one.answer.hardware
-        fault = (
-            ""
-            if one.may_win
-            else f", but {row.findings[0].code if not row.valid else 'it misses the SLO'}"
-        )
-        return f"{one.throughput:,.0f} output tok/s on {gpus}{fault}"
+        row = one.answer.row
+        text = f"{number_text(one.throughput)} output tok/s on {one.answer.hardware}"
+        if not row.valid:
+            return f"{text}, but it is invalid ({row.findings[0].code})"
+        return text if one.may_win else f"{text}, but that load does not hold"
     return ", ".join(filter(None, (one.ending, one.reason.partition("\n")[0])))
 
 
