@@ -25,7 +25,8 @@ def test_a_family_is_one_ranking_whose_names_show_what_differs(tmp_path, report)
     [ranking] = results.rankings
     assert ranking.title == "Widget-8B"
     assert [each.name.removeprefix("1×H200, ") for each in ranking.trials] == [
-        *("Widget-8B-FP8, max-num-seqs 256", "Widget-8B-FP8", "Widget-8B-AWQ, small", "Widget-8B")
+        *("Widget-8B-FP8, seed 1, max-num-seqs 256", "Widget-8B-FP8, seed 1"),
+        *("Widget-8B-AWQ, small", "Widget-8B"),
     ]
     assert ranking.rows[0].engine_args == "--seed 1 --max-num-seqs 256"
     assert ranking.rows[2].name == "small, Widget-8B-AWQ"
