@@ -24,7 +24,8 @@ metric_list: [{metric: exact_match}]
 @pytest.mark.real("llama-server")
 @pytest.mark.timeout(1200)
 def test_a_damaged_variant_is_worse_and_loses_and_a_twin_is_the_same(lab):
-    model = f"model: {TEST_MODEL}, engine: llama.cpp, max_model_len: 256"
+    # Several threads wait for each other, and are slower than one while other tests run.
+    model = f"model: {TEST_MODEL}, engine: llama.cpp, max_model_len: 256, args: --threads 1"
     lab.write(f"""
         deployments:
           - {{{model}, name: baseline}}
