@@ -36,7 +36,7 @@ def test_a_damaged_variant_is_worse_and_loses_and_a_twin_is_the_same(lab):
         prices: {{cpu: 0.1}}
         quality: {{samples: 4}}
     """)
-    rows = {row["name"]: row for row in lab.run()}
+    rows = {row["name"]: row for row in lab.run(status=1)}
     assert [row["quality"] for row in map(rows.get, ("baseline", "twin", "damaged"))] == [
         *("baseline", "same", "worse")
     ]
