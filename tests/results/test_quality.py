@@ -72,6 +72,7 @@ def test_the_tolerance_is_a_rise_in_perplexity(tolerance, outcome):
     verdict = judged(texts(), texts(lambda n: 0.7), tolerance=tolerance)
     assert verdict.outcome == outcome
     assert "by 2.28%" in verdict.summary
+    assert ("That divergence decides" in verdict.summary) == (outcome == "worse")
 
 
 def test_the_baselines_own_divergence_is_allowed_for():

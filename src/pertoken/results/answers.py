@@ -130,7 +130,9 @@ def _without_proven_loss(
     if tasks and tasks.is_better(tolerance):
         return "inconclusive", "It does better than the baseline, which may be the damaged one."
     if divergence:
-        return divergence.outcome(tolerance), ""
+        outcome = divergence.outcome(tolerance)
+        beyond = f"That divergence decides, since the tolerance is {tolerance * 100:g}%."
+        return outcome, beyond if outcome == "worse" else ""
     if not tasks or tasks.baseline < _FEWEST_SOLVED:
         return "inconclusive", "There are too few token probabilities and solved tasks to judge by."
     within = tasks.baseline - tasks.variant <= tasks.noise + tolerance * tasks.size
