@@ -57,7 +57,7 @@ def opened(path: Path, limit: int) -> Iterator[io.TextIOWrapper]:
         with path.open("rb") as raw:
             yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
     except UnicodeError:
-        raise InputError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{path}: not UTF-8 text; unpack it, or save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
 
