@@ -32,7 +32,8 @@ def write(lab, *faults, hosts=None, **keys):
 
     deployments = [*map(deployment, faults)]
     hosts = hosts or {"box": {"gpu": "cpu"}}
-    return lab.study(hosts, deployments=deployments, load={"requests": 2, "warmup": 0}, **keys)
+    keys = {"load": {"requests": 2, "warmup": 0}} | keys
+    return lab.study(hosts, deployments=deployments, **keys)
 
 
 def measured(lab):
@@ -69,6 +70,15 @@ def test_a_variant_that_left_the_study_stays_worse(lab, first, seed):
     write(lab, *dict.fromkeys([first, "sound"]), quality=SMALL | {"seed": seed})
     verdicts = measured(lab)[0]
     assert (verdicts[first], verdicts["garbage"]) == ("baseline", "worse")
+
+
+def test_the_search_of_a_worse_variant_is_not_made_again(lab):
+    load = {"concurrency": "auto", "requests": 4, "warmup": 0}
+    write(lab, "sound", "garbage", load=load, slo={"p99_ttft": "60s"}, quality=SMALL)
+    verdicts, runs = measured(lab)[0], lab.runs()
+    assert measured(lab) == ({"sound": "baseline", "garbage": "worse"}, []) == (verdicts, [])
+    assert lab.runs() == runs
+    assert not any("no probe was valid" in note for note in lab.heard.notes)
 
 
 def test_questions_that_the_baseline_refuses_are_counted(lab):

@@ -32,12 +32,15 @@ def load_results(
     folders: Sequence[Path | RunFolder],
     overrides: ReportSettings | None = None,
     goodput: Mapping[str, float] | None = None,
+    *,
+    quality: bool = True,
 ) -> Results:
     """Analyze the runs in and below these folders. A damaged run is named in `skipped`.
 
     A run is priced by `overrides`, and then by the settings stored in its own results folder.
     All runs share one SLO, so that they can be ranked together. `goodput` takes the place of the
     SLO in counting goodput: it has limits in seconds for each request, like {"ttft": 2}.
+    Without `quality`, the stored quality checks are ignored.
     """
     overrides, skipped = overrides or ReportSettings(), list[str]()
     found = _run_folders(folders)
@@ -64,7 +67,7 @@ def load_results(
                 report_settings=own[_parent(folder)],
             )
         )
-    results = analyze(runs, merged, skipped, verdicts_of(runs, skipped))
+    results = analyze(runs, merged, skipped, verdicts_of(runs, skipped) if quality else {})
     given = [each.path if isinstance(each, RunFolder) else each for each in folders]
     return replace(results, folders=given, overrides=overrides)
 

@@ -106,7 +106,7 @@ class Search:
             if not (folder := self._measure(self._trial(load, repeat, start), plan, facts)):
                 return ""
             self._answer_runs.append(folder)
-        pooled = load_results(self._answer_runs, self._settings).trials
+        pooled = self._pooled(self._answer_runs)
         return next(filter(None, (each.judge(self._limits).missed for each in pooled)), "")
 
     def _lower(self, load: Load) -> Load | None:
@@ -201,7 +201,7 @@ class Search:
 
     def _probe(self, level: float, load: Load, plan: SteadyPlan, runs: int = 1) -> Probe | None:
         folders = [self._trusted_run(self._trial(load, repeat), plan) for repeat in range(runs)]
-        pooled = load_results([folder for folder in folders if folder], self._settings).trials
+        pooled = self._pooled([folder for folder in folders if folder])
         if None in folders or not pooled:
             self._stopped = "the search was cut short; run again to go on with it"
             return None
@@ -233,6 +233,10 @@ class Search:
         if retry or _stopped_by_another_slo(folder.read(), plan):
             return self._measure(trial, plan, self._facts, again=True)
         return folder
+
+    def _pooled(self, folders: list[RunFolder]) -> list[TrialResult]:
+        """Worse answers fail no probe, or a resumed search would go down to the lowest load."""
+        return load_results(folders, self._settings, quality=False).trials
 
     def _is_untrusted(self, folder: RunFolder) -> bool:
         return folder.finished and any(map(untrusted, load_results([folder], self._settings).rows))
