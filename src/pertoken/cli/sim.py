@@ -43,6 +43,9 @@ def command(
         bool,
         typer.Option("--expert-parallel", "--enable-expert-parallel", help="Use expert parallel."),
     ] = False,
+    replicas_per_gpu: Annotated[
+        int, typer.Option(min=1, max=MOST_REPLICAS, help="How many replicas take turns on its GPU.")
+    ] = 1,
     speed_up: Annotated[float, typer.Option(help="Run this many times faster than the GPU.")] = 1.0,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KvCacheDtype = "auto",
@@ -84,6 +87,7 @@ def command(
             tensor_parallel,
             pipeline_parallel,
             options,
+            sharing=replicas_per_gpu,
             data_parallel=data_parallel,
             expert_parallel=expert_parallel,
         ),

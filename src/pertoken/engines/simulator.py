@@ -81,6 +81,8 @@ class Simulator(Vllm):
             *self._data_and_expert_args,
             *self._memory_args(launch),
         ]
+        if launch.sharers > 1:
+            words += ["--replicas-per-gpu", str(launch.sharers)]
         # Its effect on speed is a guess that no run has checked, so `notes` still names it.
         if self.arg(*self.eager_flags) is not None:
             words += ["--enforce-eager"]

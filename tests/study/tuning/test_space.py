@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from pertoken.deploy.plan import plan
 from pertoken.engines import production
 from pertoken.progress import ProgressListener
 from pertoken.study import tuning
@@ -48,8 +49,8 @@ def test_what_the_study_gives_is_not_tuned_and_lossless_keeps_precision(lab):
     assert single_changes(space) == ["max-num-batched-tokens 999"]
 
 
-def test_a_rehearsal_tunes_the_flags_of_the_real_engine_and_shares_no_gpu(lab):
-    entry = "[{model: ./tiny, engine: sglang, args: --chunked-prefill-size 512}]"
+def test_a_rehearsal_tunes_the_flags_of_the_real_engine(lab):
+    entry = "[{model: ./tiny, engine: sglang, replicas: 1, args: --chunked-prefill-size 512}]"
     space = space_of(lab, entry, simulate=True)
     assert single_changes(space) == [
         *("quantization fp8", "kv-cache-dtype fp8_e4m3"),
@@ -58,6 +59,13 @@ def test_a_rehearsal_tunes_the_flags_of_the_real_engine_and_shares_no_gpu(lab):
     rehearsal = space.assignment((0, 0, 1, 0)).stated
     assert "--max-num-seqs=128" in rehearsal.args
     assert production.rehearsed(rehearsal).args[-2:] == ("--max-running-requests", "128")
+
+
+def test_simulators_that_share_a_gpu_take_turns_on_it(lab):
+    space = space_of(lab, "[{model: ./tiny, replicas: 2}]", simulate=True)
+    one = space.assignment(space.defaults)
+    commands = plan(one.deployment, space._nodes, one.devices, one.peak_load).commands
+    assert "--replicas-per-gpu 2" in commands["replica-1"]
 
 
 def test_a_quantized_checkpoint_is_not_quantized_again(lab):

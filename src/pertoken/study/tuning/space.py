@@ -144,9 +144,7 @@ class Space:
                 for sizes in _layouts(gpus, _has_experts(first))
                 if sizes != (size, 1, 1)
             ]
-        # Each simulator has the speed of a whole GPU, so sharing one would always seem to pay.
-        if not engines.of(first.deployment).simulated:
-            yield [(partial(_shared, count * gpus), _SHARING) for count in _REPLICAS_PER_GPU]
+        yield [(partial(_shared, count * gpus), _SHARING) for count in _REPLICAS_PER_GPU]
 
 
 def _positions(deployments: Sequence[Deployment]) -> list[Candidate]:
