@@ -136,8 +136,12 @@ def test_an_ssh_host_gets_the_controllers_version_of_lm_eval(monkeypatch):
     assert set(bootstrap._requirements()) - set(without) == {"lm-eval[api]==0.4.99"}
 
 
-@pytest.mark.parametrize(("name", "cause"), [("none", ""), ("few", "at least 8 .* has 7")])
-def test_a_dry_run_finds_a_file_of_prompts_that_is_missing_or_too_short(lab, name, cause):
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("none", ""), ("few", "at least 8 .* has 7"), ("odd", '.*call the text "prompt"')],
+)
+def test_a_dry_run_finds_a_file_of_prompts_that_cannot_be_used(lab, name, cause):
+    (lab.folder / "odd.jsonl").write_text('{"frage": "Wie geht es?"}')
     rows = (json.dumps({"prompt": f"Question {number % 7}"}) for number in range(20))
     (lab.folder / "few.jsonl").write_text("\n".join(rows))
     study = read_study(write(lab, "sound", hosts=UNREACHED, quality={"prompts": f"{name}.jsonl"}))

@@ -96,7 +96,12 @@ def _checked(study: Study) -> list[Experiment]:
 def _check_prompts(settings: Quality) -> None:
     if not (path := settings.prompts):
         return
-    workloads.kind(Custom(path=path)).check()
+    try:
+        workloads.kind(Custom(path=path)).check()
+    except InputError as error:
+        # A workload can map its columns, but quality.prompts cannot.
+        cause, advice, _ = str(error).partition("name yours with columns")
+        raise InputError(f'{cause}call the text "prompt"' if advice else cause) from None
     if (count := len(own_texts(path, settings.seed, FEWEST_TEXTS))) < FEWEST_TEXTS:
         raise InputError(
             f"{path}: quality.prompts needs at least {FEWEST_TEXTS} different prompts, and this "

@@ -133,7 +133,7 @@ class TryRunner:
             folder = self._runner.ensure(trial, plan, search, again=again)
         if folder:
             self._folders[place.path.name] = folder
-            self._probes[place.path.name] = pooled([folder], self._settings)
+            self._probes[place.path.name] = pooled([folder], self._settings, quality=False)
         elif crash := not self._host.stop.is_set() and _crash_in(place):
             self._crash, self._folders[place.path.name] = crash, place
         else:
@@ -202,9 +202,12 @@ class TryRunner:
         )
 
 
-def pooled(folders: list[RunFolder], settings: ReportSettings) -> TrialResult:
+def pooled(
+    folders: list[RunFolder], settings: ReportSettings, *, quality: bool = True
+) -> TrialResult:
     """An invalid repeat stands apart from the others, and decides."""
-    return min(load_results(folders, settings).trials, key=lambda one: one.row.valid)
+    trials = load_results(folders, settings, quality=quality).trials
+    return min(trials, key=lambda one: one.row.valid)
 
 
 def _missed(probe: TrialResult) -> bool:
