@@ -112,7 +112,6 @@ def test_only_a_load_that_may_win_sizes_a_fleet(tmp_path, report):
     assert [row.copies_needed for row in ranking.rows] == [5, None, None]
     assert ranking.rows[0].api_usd_per_month == approx(39 * 2.628 * 184)
     assert not any("Its rate comes from" in caveat for caveat in ranking.caveats)
-    assert not list(notes.of_probes(ranking))
     [ranking] = report("h100=2", slo=["p99_ttft=1ms"], traffic="39").rankings
     assert {row.copies_needed for row in ranking.rows} == {None}
     assert ranking.answer.startswith("No valid run meets")
@@ -123,7 +122,7 @@ def test_a_probe_that_meets_the_slo_and_cannot_win_is_explained(tmp_path, report
     store_probe(tmp_path, "rate", rate=20, ttft=0.5, answer=True)
     [ranking] = report("h100=2", slo=["p99_ttft=200ms"], traffic="39").rankings
     assert not ranking.winner
-    assert "Some probes meet it, but cannot win" in " ".join(notes.of_probes(ranking))
+    assert ranking.answer.startswith("Only probes meet P99 TTFT ≤ 200 ms")
 
 
 def test_a_copy_is_not_sized_for_more_than_it_was_sent(tmp_path, report):

@@ -72,7 +72,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     rows = ranking.rows
     yield heading(ranking.title, ranking.workload, rows)
     yield f"**{escaped(ranking.answer)}**"
-    yield bullets([*ranking.caveats, *notes.of_probes(ranking)])
+    yield bullets(ranking.caveats)
     costs = tables.costs(rows) + tables.throughputs(rows)
     costs = tables.known(costs + tables.figures(rows, "request_throughput", "duration"))
     keys, standings = tables.identity(ranking, first_number), tables.known(tables.standings(rows))

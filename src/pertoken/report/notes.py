@@ -103,15 +103,6 @@ def against_api(row: Row) -> Iterator[str]:
             yield f"It beats {api} above {number_text(volume)} million tokens a month."
 
 
-def of_probes(ranking: Ranking) -> Iterator[str]:
-    """Why there is no answer, although some rows of the table meet the SLO."""
-    if {trial.competes for trial in ranking.trials if trial.row.meets_slo} == {False}:
-        yield (
-            "Some probes meet it, but cannot win, since they show no load that holds. Put this SLO "
-            "in the study, and run it again."
-        )
-
-
 def of_table(rows: Sequence[Row]) -> Iterator[str]:
     """What the figures of a ranking's table were measured over."""
     if any(row.basis == "steady" for row in rows):

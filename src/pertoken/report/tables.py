@@ -102,9 +102,13 @@ def fleet(rows: Sequence[Row]) -> list[TextColumn]:
     """The fleet that each row needs, if any has one. The page fills in unknown prices."""
     if not any(row.copies_needed for row in rows):
         return []
-    has_gpus = any(row.gpu != "cpu" for row in rows)
-    columns = figures(rows, *(key for key in FLEET_KEYS if has_gpus or key != "gpus_needed"))
+    columns = figures(rows, *fleet_keys(rows))
     return [column._replace(minor=column.key not in _MAIN_FLEET_KEYS) for column in columns]
+
+
+def fleet_keys(rows: Sequence[Row]) -> list[str]:
+    has_gpus = any(row.gpu != "cpu" for row in rows)
+    return [key for key in FLEET_KEYS if has_gpus or key != "gpus_needed"]
 
 
 def qualities(rows: Sequence[Row]) -> list[TextColumn]:

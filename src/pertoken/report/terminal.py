@@ -36,7 +36,7 @@ def render(results: Results) -> RenderableType:
 def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[RenderableType]]:
     rows = ranking.rows
     answer = Paragraph(ranking.answer, "bold green" if ranking.winner else "bold")
-    caveats = map(Paragraph, [*ranking.caveats, *notes.of_probes(ranking)])
+    caveats = map(Paragraph, ranking.caveats)
     yield heading(ranking.title, ranking.workload, rows), answer, *caveats
     speeds = tables.known(tables.throughputs(rows)) + tables.figures(rows, "failed")
     main = tables.known(tables.costs(rows)) + [column._replace(minor=True) for column in speeds]

@@ -33,12 +33,12 @@ def comparisons(results: Results) -> Iterator[list[ModelAdvice]]:
 
 
 def rule(results: Results) -> str:
-    """The sentence that says what "suits" means."""
-    if limits := results.report_settings.slo:
-        return f"A model suits the hardware if it meets {slo.describe(limits)}."
+    """The sentences that say what "suits" means, and which load a model's figures describe."""
+    limits = results.report_settings.slo
+    assumed = "" if limits else ", which is enough for chat. Set an SLO to use your own limits"
     return (
-        f"A model suits the hardware if it meets {slo.describe(_CHAT_SLO)}, which is enough for "
-        "chat. Set an SLO to use your own limits."
+        f"A model suits the hardware if it meets {slo.describe(limits or _CHAT_SLO)}{assumed}. "
+        "Models that ran at a common load are shown at that load, which may not be their cheapest."
     )
 
 

@@ -226,7 +226,7 @@ def _answer(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
 
 def _why_no_winner(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
     first = trials[0].row
-    if any(may_win(replace(trial, competes=True), limits) for trial in trials):
+    if probe_qualifies := any(may_win(replace(trial, competes=True), limits) for trial in trials):
         if not any(trial.row.search == "answer" for trial in trials):
             return "The search has no answer, and its probes alone name no winner."
         trials = [trial for trial in trials if trial.competes]
@@ -234,6 +234,11 @@ def _why_no_winner(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
         return "The server sustained none of these loads, so there is no answer."
     source = "" if source_group(first) == "measured" else f" {first.source}"
     answer = f"No valid{source} run meets {slo.describe(limits)}."
+    if probe_qualifies:
+        answer = (
+            f"Only{source} probes meet {slo.describe(limits)}, and they show no load that holds. "
+            "Put this SLO in the study, and run it again."
+        )
     if not (nearest := nearest_miss(trials, limits)):
         return answer
     trial, check = nearest

@@ -72,7 +72,7 @@ def _bill_columns(rows: Sequence[Row]) -> list[TextColumn]:
 
 def _fleet_columns(rows: Sequence[Row]) -> list[TextColumn]:
     """The bills come first, where a phone shows them."""
-    columns = tables.figures(rows, *tables.FLEET_KEYS, "break_even_peak_rate")
+    columns = tables.figures(rows, *tables.fleet_keys(rows), "break_even_peak_rate")
     return sorted(columns, key=lambda column: not column.key.endswith("_per_month"))
 
 

@@ -181,7 +181,6 @@ def _of_fleet(trial: TrialResult) -> Data:
     row, replicas = trial.row, trial.row.replicas or 1
     kinds = row.gpu.split("+") if row.gpu and row.gpu != "cpu" else ()
     return {
-        "rate": row.request_throughput,
         "rateMargins": rate_margins(trial),
         "gpus": row.gpu_count,
         "gpuNames": " and ".join(map(cost.gpu_label, kinds)),

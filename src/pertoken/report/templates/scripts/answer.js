@@ -45,7 +45,9 @@ function whyNoWinner(trials, slo) {
   }
   if (!hasLimits(slo)) return { sentence: "The server sustained none of these loads, so there is no answer." };
   const kind = ["measured", "imported"].includes(source) ? "" : ` ${source}`;
-  const sentence = `No valid${kind} run meets ${describe(slo)}.`;
+  const sentence = probeQualifies
+    ? `Only${kind} probes meet ${describe(slo)}, and they show no load that holds. Put this SLO in the study, and run it again.`
+    : `No valid${kind} run meets ${describe(slo)}.`;
   const lead = nearestMiss(trials.filter((trial) => trial.competes || !probeQualifies));
   if (!lead) return { sentence };
   const missed = lead.check.missed ? `, with ${lead.check.missed}` : "";
