@@ -98,7 +98,7 @@ def test_a_server_that_lists_no_model_needs_one_named(bench, status, body, messa
         ("--save-result --result-dir file", "cannot save the result to file"),
         ("--tokenizer .", "found no tokenizer"),
         ("--price 2", '--price "2"'),
-        ("--dataset-name custom --dataset-path file", "file:1: not valid JSON"),
+        ("--dataset-name custom --dataset-path file", "file: found no row: no JSON object"),
         ("--dataset-name sessions --working-set 2 --max-model-len 9999", "does not report"),
     ],
 )

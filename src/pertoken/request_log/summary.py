@@ -123,7 +123,9 @@ class Survey:
 
     def check(self) -> None:
         log = self.log
-        if log.names and not log.fields.keys() & {"time", "input_tokens", "prompt", "body"}:
+        if not log.names:
+            raise InputError(f"{log.path}: found no row: no JSON object, and no CSV under a header")
+        if not log.fields.keys() & {"time", "input_tokens", "prompt", "body"}:
             raise InputError(
                 f"{log.path}: not a trace, a log or a file of prompts: found no time, prompt or "
                 f"count of tokens{self.naming('input_tokens')}"
