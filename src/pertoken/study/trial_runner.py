@@ -12,7 +12,6 @@ from pertoken.measure.jobs import steady_plan
 from pertoken.measure.trial import failed
 from pertoken.records.quality import Replies
 from pertoken.records.run import Run, SearchFacts
-from pertoken.results.answers import Verdict
 from pertoken.results.names import load_label
 from pertoken.spec.study import Scenario
 from pertoken.spec.trial import Trial
@@ -58,20 +57,16 @@ class TrialRunner:
                     self.check_quality()
                 self.stop_servers()
 
-    def check_quality(self) -> Verdict | None:
-        """Check its answers, unless they are stored already. It leaves the servers running.
-
-        None if the study asks for no check, or if there is nothing to judge.
-        """
+    def check_quality(self) -> None:
+        """Check its answers, unless they are stored already. It leaves the servers running."""
         if not self._assignment.quality:
-            return None
+            return
         check = QualityCheck(self._runs.results, self._assignment)
         check.update()
         # A variant without a run cannot win, but its rivals need a baseline's answers.
         useful = check.is_baseline or self._runs.has_finished_run(self._assignment)
         if useful and self._runs.needs_check(self._assignment):
             self._ask(check)
-        return check.verdict
 
     def _ask(self, check: QualityCheck) -> None:
         stop, replies = self._host.stop, None

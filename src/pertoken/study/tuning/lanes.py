@@ -17,7 +17,8 @@ CORES_PER_LANE = 4
 
 def count(host: HostSession, space: Space) -> int:
     """How many candidates may run at once. A second agent on a cluster would wait in its queue."""
-    gpus, kinds = healthy_gpus(space), {(gpu.kind, gpu.mig_profile) for gpu in healthy_gpus(space)}
+    gpus = healthy_gpus(space)
+    kinds = {(gpu.kind, gpu.mig_profile) for gpu in gpus}
     if host.backend.queued or not space.divisible or len(kinds) != 1:
         return 1
     return max(1, min(len(gpus), (host.nodes[0].machine.cores or 0) // CORES_PER_LANE))
