@@ -21,6 +21,10 @@ def usd_text(usd: float) -> str:
     return f"${usd:,.{decimals}f}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def monthly_text(usd: float) -> str:
     """A monthly bill: whole dollars, or cents for an amount under $100."""
     return f"${usd:,.0f}" if usd >= 99.995 else f"${usd:.2f}"

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
+from posixpath import basename
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -205,7 +206,7 @@ class _Pod:
                 if self._claim
                 else {"hostPath": {"path": NODE_CACHE, "type": "DirectoryOrCreate"}}
             )
-            return {"name": "cache", "mountPath": mount.path, "subPath": _base_name(mount.path)}
+            return {"name": "cache", "mountPath": mount.path, "subPath": basename(mount.path)}
         name = f"path-{len(self._volumes) + 1}"
         self._volumes[name] = {"hostPath": {"path": mount.path}}
         return {"name": name, "mountPath": mount.path, "readOnly": not mount.writable}
@@ -271,11 +272,7 @@ def _draining() -> Manifest:
 
 
 def _file_mount(path: str) -> Manifest:
-    return {"name": "files", "mountPath": path, "subPath": _base_name(path), "readOnly": True}
-
-
-def _base_name(path: str) -> str:
-    return path.rpartition("/")[2]
+    return {"name": "files", "mountPath": path, "subPath": basename(path), "readOnly": True}
 
 
 def _object(version: str, kind: str, name: str, **body: Any) -> Manifest:

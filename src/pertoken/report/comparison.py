@@ -12,7 +12,7 @@ from pertoken.report.tables import TextColumn
 from pertoken.results.columns import COLUMNS
 from pertoken.results.compare import Comparison, Match
 from pertoken.results.row import Row
-from pertoken.units import UNKNOWN
+from pertoken.units import UNKNOWN, counted
 
 _STYLES = {"better": "green", "worse": "red", "same": ""}
 _NOISE_NOTES = {
@@ -103,7 +103,7 @@ def _unmatched(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
 def _summary(comparison: Comparison) -> Iterator[tuple[str, str]]:
     changes = [change for match in comparison.matches for change in match.changes]
     better, worse = (sum(c.outcome == way for c in changes) for way in ("better", "worse"))
-    trials = text.counted(len(comparison.matches), "trial")
+    trials = counted(len(comparison.matches), "trial")
     yield f"{trials} matched. Beyond noise: {better} better, {worse} worse.", "bold"
     noises = {change.noise for change in changes}
     yield from ((words, "dim") for noise, words in _NOISE_NOTES.items() if noise in noises)

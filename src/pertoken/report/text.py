@@ -63,10 +63,6 @@ def marks(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(mark for row in rows for mark in row.marks))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def some(names: Iterable[str], most: int) -> str:
     """Like "a, b and 5 more"."""
     listed = list(dict.fromkeys(names))

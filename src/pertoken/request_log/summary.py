@@ -15,7 +15,7 @@ from pertoken.request_log.bodies import estimated_tokens
 from pertoken.request_log.prefixes import SeenPrefixes, known_blocks
 from pertoken.request_log.rates import Arrivals, Rates
 from pertoken.request_log.reader import Entry, Log, Options
-from pertoken.units import duration_text, number_text
+from pertoken.units import counted, duration_text, number_text
 
 # A published trace that several threads wrote is this many seconds out of order.
 DISORDER = 1.0
@@ -157,7 +157,7 @@ class Survey:
 
     def text(self, name: str) -> str:
         seconds = self.arrivals.seconds
-        requests = f"{self.rows:,} request{'s' * (self.rows != 1)}"
+        requests = counted(self.rows, "request")
         means = [(self.mean(kind), kind) for kind in ("input", "output")]
         tokens = " and ".join(f"{mean:,.0f} {kind}" for mean, kind in means if mean)
         about = "about " * bool(self.rows_with["estimate"])

@@ -70,6 +70,10 @@ class Charge(Struct, frozen=True, kw_only=True):
     def is_store(self) -> bool:
         return self.item in STORES
 
+    @property
+    def is_owned(self) -> bool:
+        return bool(self.price and self.price.power)
+
 
 class Bill(Struct, frozen=True):
     charges: tuple[Charge, ...]

@@ -53,7 +53,7 @@ class Copy(Struct, frozen=True, kw_only=True):
             gpus=row.gpu_count,
             fixed_usd_per_hour=bill.fixed_usd_per_hour,
             busy_usd_per_hour=bill.busy_usd_per_hour,
-            owned=any(charge.price and charge.price.power for charge in bill.charges),
+            owned=any(charge.is_owned for charge in bill.charges),
             output_tokens=outputs / rate if outputs else None,
             total_tokens=total and total / rate,
             api_usd_per_million_total=row.api_usd_per_million_total,
@@ -75,8 +75,7 @@ class Sizing(Struct, frozen=True):
 
     @classmethod
     def of(cls, settings: ReportSettings) -> "Sizing | None":
-        headroom = HEADROOM if settings.headroom is None else settings.headroom
-        return cls(settings.traffic, headroom) if settings.traffic else None
+        return cls(settings.traffic, headroom_of(settings)) if settings.traffic else None
 
     @property
     def capacity(self) -> float:
@@ -159,6 +158,10 @@ class Sizing(Struct, frozen=True):
         if round(saved - fixed, 9) <= 0:
             return None
         return _rounded_up(fixed / (saved - fixed)) * peak * fixed / saved
+
+
+def headroom_of(settings: ReportSettings) -> float:
+    return HEADROOM if settings.headroom is None else settings.headroom
 
 
 def unsized(row: AnyRow) -> AnyRow:

@@ -8,7 +8,7 @@ from pertoken.results.cost import gpu_label, sustained_rate
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.results.row import Row, is_paced
 from pertoken.spec.traffic import Traffic
-from pertoken.units import monthly_text, number_text, usd_text
+from pertoken.units import counted, monthly_text, number_text, usd_text
 
 # A log's mean lengths may differ from the workload's by this factor without a caveat.
 _SIMILAR_LENGTHS = 1.1
@@ -29,9 +29,9 @@ def answer(row: Row) -> str:
 def hardware(row: Row) -> str:
     """Like "21 H200 GPUs", or "3 servers" where no GPUs can be counted."""
     if not (row.gpus_needed and row.gpu) or row.gpu == "cpu":
-        return _counted(row.copies_needed or 0, "server")
+        return counted(row.copies_needed or 0, "server")
     kinds = " and ".join(gpu_label(kind) for kind in row.gpu.split("+"))
-    return _counted(row.gpus_needed, f"{kinds} GPU")
+    return counted(row.gpus_needed, f"{kinds} GPU")
 
 
 def traffic_text(traffic: Traffic) -> str:
@@ -74,7 +74,7 @@ def ties(rivals: Sequence[tuple[str, Row]]) -> Iterator[str]:
         (name, row), rest = rivals[0], len(rivals) - 1
         fleet = f"{hardware(row)}, {monthly_text(row.usd_per_month or 0)} a month"
         yield f"Within the uncertainty of the rates, it ties with {name} ({fleet})" + (
-            f" and {_counted(rest, 'other')}." if rest else "."
+            f" and {counted(rest, 'other')}." if rest else "."
         )
 
 
@@ -155,7 +155,3 @@ def _spare_replicas(row: Row, sizing: Sizing) -> Iterator[str]:
 def _rate(rate: float) -> str:
     text = number_text(rate)
     return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -101,12 +101,7 @@ def own_caveats(
         yield "It meets the SLO only within noise; more requests would settle that."
     if not limits and row.median_ttft_ms and row.median_ttft_ms > 10_000:
         yield f"No SLO was set, and its median TTFT is {time_text(row.median_ttft_ms / 1000)}."
-    yield from fixed_caveats(trial, rivals)
-
-
-def fixed_caveats(trial: TrialResult, rivals: Rivals) -> Iterator[str]:
-    """The winner's caveats that depend on no price, SLO or traffic."""
-    if warnings := sorted({f.code for f in trial.row.findings if f.severity == "warning"}):
+    if warnings := sorted({f.code for f in row.findings if f.severity == "warning"}):
         yield f"Read its findings first: {', '.join(warnings)}."
     if trial.quality_note:
         yield trial.quality_note

@@ -19,7 +19,7 @@ from pertoken.results.row import Row
 from pertoken.results.settings import FlatSettings, without
 from pertoken.results.summary import RunDetails
 from pertoken.spec.deployment import Deployment
-from pertoken.spec.report_settings import ReportSettings
+from pertoken.spec.report_settings import ApiPrice, ReportSettings
 
 # Until several starts of the servers measure the noise, figures are assumed to vary by at least
 # this share on each side.
@@ -76,6 +76,10 @@ class TrialResult(Struct, frozen=True):
     @property
     def deployment(self) -> Deployment:
         return self.runs[0].run.trial.deployment
+
+    @property
+    def api_price(self) -> ApiPrice | None:
+        return self.runs[0].report_settings.api_price(self.row.model, self.row.family)
 
     @property
     def searched(self) -> bool:

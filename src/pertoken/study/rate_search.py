@@ -22,7 +22,7 @@ MOST_CLOSED_PROBES, MOST_POISSON_PROBES = 8, 6
 # The closed-loop probes end when more users could not raise the rate by more than this factor.
 _CLOSE_ENOUGH = 1.12
 # The Poisson probes end when the highest rate that holds is known to this factor.
-_NARROW = 1.065
+RATE_STEP = 1.065
 # A probe aims this far below the rate at which latency is expected to reach its limit.
 _MARGIN = 0.96
 # TTFT is mostly queueing. Until two probes show more, it grows with this power of the rate.
@@ -210,7 +210,7 @@ def _next_rate(probes: Sequence[Probe], saturation: float, lifetime_power: float
     to_limit = _to_limit(low, other, lifetime_power)
     # Queueing can set in without warning anywhere short of a probe that failed, or of saturation.
     ceiling = high.level / low.level if high else HIGHEST_SHARE * saturation / low.throughput
-    if ceiling <= _NARROW or to_limit <= (1 / _MARGIN if high else _NARROW):
+    if ceiling <= RATE_STEP or to_limit <= (1 / _MARGIN if high else RATE_STEP):
         return None
     step = min(math.sqrt(ceiling), math.inf if high else _MARGIN * to_limit)
     return low.level * max(step, 1.04)

@@ -27,6 +27,7 @@ from pertoken.results.analysis import Results
 from pertoken.results.columns import COLUMNS
 from pertoken.results.ranking import may_win
 from pertoken.results.row import Row
+from pertoken.units import counted
 
 # Each script uses only those before it, except inside its functions.
 _SCRIPTS = (
@@ -110,6 +111,7 @@ def _template() -> jinja2.Template:
         "asset": lambda name: Markup((folder / name).read_text("utf-8")),
         "bill_columns": _bill_columns,
         "fleet_columns": _fleet_columns,
+        "counted": counted,
         "may_win": may_win,
         "COLUMNS": COLUMNS,
         "SCRIPTS": _SCRIPTS,

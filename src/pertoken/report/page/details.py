@@ -8,7 +8,7 @@ from pertoken.results import grouped
 from pertoken.results.columns import COLUMNS
 from pertoken.results.row import Row
 from pertoken.results.trials import RunResult
-from pertoken.units import number_text, time_text
+from pertoken.units import counted, number_text, time_text
 
 QUALITY: dict[str | None, str] = {
     "baseline": "Its answers are the baseline that the others are checked against.",
@@ -80,7 +80,7 @@ def _balancer(result: RunResult, row: Row) -> str | None:
 
 def _machine(machine: Machine) -> Iterator[tuple[str, object]]:
     gpus = grouped(machine.gpus, lambda gpu: " ".join(filter(None, (gpu.name, gpu.mig_profile))))
-    cores = machine.cores and text.counted(machine.cores, "core")
+    cores = machine.cores and counted(machine.cores, "core")
     memory = machine.memory_gib and f"{machine.memory_gib:,.0f} GiB"
     yield "GPUs", ", ".join(f"{len(same)} × {name}" for name, same in gpus.items())
     yield "Driver", machine.driver

@@ -123,7 +123,7 @@ class _Trials:
             "rent": price.usd_per_hour * charge.quantity if price and charge.quantity else None,
             "idle": charge.idle_electricity_usd_per_hour,
             "busy": charge.busy_electricity_usd_per_hour,
-            "owned": bool(price and price.power),
+            "owned": charge.is_owned,
             "origin": price and price.origin,
             "date": price and price.date,
         }
@@ -168,7 +168,7 @@ def _of_cost(trial: TrialResult) -> Data:
         "utilization": trial.bill.utilization,
         "ratio": next(ratio for ratio in ratios if ratio is not None),
         "splitMethod": "ratio" if trial.fitted_ratio is None else "fitted",
-        "api": msgspec.to_builtins(settings.api_price(row.model, row.family)),
+        "api": msgspec.to_builtins(trial.api_price),
         # With a price, a finding says this.
         "countAssumed": trial.bill.count_assumed and row.usd_per_hour is None,
         "margin": speed.high / speed.value - 1 if speed and speed.value else 0,

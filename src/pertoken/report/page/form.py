@@ -7,7 +7,7 @@ from pertoken.report.page import prices
 from pertoken.results import slo
 from pertoken.results.analysis import Results
 from pertoken.results.columns import COLUMNS
-from pertoken.results.fleet import HEADROOM
+from pertoken.results.fleet import headroom_of
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE
 from pertoken.spec.report_settings import SPEED_LIMIT
 
@@ -47,15 +47,12 @@ class Box(NamedTuple):
 class Form:
     def __init__(self, results: Results) -> None:
         self.settings = settings = results.report_settings
-        self.headroom = HEADROOM if settings.headroom is None else settings.headroom
+        self.headroom = headroom_of(settings)
         self.prices = prices.boxes(results.trials)
         rows = [trial.row for trial in results.trials]
         measured = (n for n in _USUAL_LIMITS if any(getattr(row, slo.row_key(n)) for row in rows))
         self.limits = list(dict.fromkeys([*settings.slo, *measured]))
-        apis = {
-            trial.runs[0].report_settings.api_price(trial.row.model, trial.row.family)
-            for trial in results.trials
-        }
+        apis = {trial.api_price for trial in results.trials}
         # The API's price, if all the runs are compared with the same one.
         self.api = next(iter(apis)) if len(apis) == 1 else None
         self.groups = {

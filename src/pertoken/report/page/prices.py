@@ -31,7 +31,7 @@ class PriceBox(NamedTuple):
 
     @property
     def owned(self) -> bool:
-        return any(charge.price and charge.price.power for charge in self.charges)
+        return any(charge.is_owned for charge in self.charges)
 
     @property
     def per_machine(self) -> bool:

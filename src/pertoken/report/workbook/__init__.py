@@ -16,7 +16,7 @@ from pertoken.report.workbook.sheet import Cell, Heading, Sheet
 from pertoken.results import grouped
 from pertoken.results.analysis import Results
 from pertoken.results.columns import COLUMNS
-from pertoken.results.fleet import Copy, Sizing
+from pertoken.results.fleet import Copy, Sizing, headroom_of
 from pertoken.results.fleet_text import rate_caveats
 from pertoken.results.ranking import Ranking, may_win, own_caveats
 from pertoken.results.rivals import Rivals
@@ -55,7 +55,7 @@ class _Book:
         self._ranking = self._sheet(_RANKING, ["title", "workload", *columns.OF_RANKING])
         self._prices = inputs.PriceSheet(workbook, results.trials)
         self._sizing = Sizing.of(settings := results.report_settings)
-        inputs.add_traffic(workbook, settings.traffic, settings.headroom)
+        inputs.add_traffic(workbook, settings.traffic, headroom_of(settings))
 
     def write(self) -> None:
         results, answers = self._results, []
@@ -151,7 +151,7 @@ def _values(trial: TrialResult, rivals: Rivals, limits: Slo) -> dict[str, Any]:
         "cheaper": None if usd is None or api is None else "API" if api < usd else "fleet",
         "fixed_usd_per_hour": bill.fixed_usd_per_hour,
         "busy_usd_per_hour": bill.busy_usd_per_hour,
-        "owned": "yes" if any(map(formulas.is_owned, bill.charges)) else "no",
+        "owned": "yes" if any(charge.is_owned for charge in bill.charges) else "no",
         "rate": copy and copy.rate,
         "output_tokens": copy and copy.output_tokens,
         "total_tokens": copy and copy.total_tokens,

@@ -8,7 +8,7 @@ range over the rivals. The capitalized names are cells of the sheet of traffic.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pertoken.results.cost import THROUGHPUT_OF, Charge, token_rates
+from pertoken.results.cost import THROUGHPUT_OF, token_rates
 from pertoken.results.fleet import SECONDS_PER_MONTH, Copy
 from pertoken.results.trials import TrialResult
 from pertoken.spec.price import HOURS_PER_MONTH
@@ -30,7 +30,7 @@ def hourly(trial: TrialResult, prices: Sequence[PriceCells | None]) -> Iterator[
         # A blank cell counts as $0, which is right only for a store.
         needed += [] if charge.is_store else [f"ISNUMBER({cells.usd})"]
         fixed.append(f"{charge.quantity!r}*N({cells.usd})")
-        if is_owned(charge):
+        if charge.is_owned:
             owned.append(flag := f'{cells.owned}="yes"')
             fixed.append(f"IF({flag},{charge.idle_electricity_usd_per_hour!r},0)")
             busy.append(f"IF({flag},{charge.busy_electricity_usd_per_hour or 0!r},0)")
@@ -110,10 +110,6 @@ def rank(trial: TrialResult, sizes_fleets: bool) -> Iterator[tuple[str, str]]:
     priced = ["ISNUMBER({ranked_by})", "MIN({ranked_by_all})>0"]
     yield "above_cheapest", _only_if(priced, "{ranked_by}/MIN({ranked_by_all})-1")
     yield "standing", 'IF({rank}=1,"cheapest","")'
-
-
-def is_owned(charge: Charge) -> bool:
-    return bool(charge.price and charge.price.power)
 
 
 def _given(keys: Sequence[str], formula: str) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pertoken.report import notes, text
-from pertoken.report.workbook.formulas import PriceCells, is_owned
+from pertoken.report.workbook.formulas import PriceCells
 from pertoken.report.workbook.sheet import USD, Cell, Heading, Sheet
 from pertoken.results import grouped
-from pertoken.results.fleet import HEADROOM
 from pertoken.results.trials import TrialResult
 from pertoken.spec.report_settings import ApiPrice
 from pertoken.spec.traffic import Traffic
@@ -36,7 +35,7 @@ class PriceSheet:
     """It has a line for each price that the trials use or lack."""
 
     def __init__(self, workbook: Any, trials: Sequence[TrialResult]) -> None:
-        owned = {notes.price_line(c) for t in trials for c in t.bill.charges if is_owned(c)}
+        owned = {notes.price_line(c) for t in trials for c in t.bill.charges if c.is_owned}
         sheet = Sheet(workbook, PRICES, _PRICE_HEADINGS if owned else _PRICE_HEADINGS[:-1])
         self._hardware: dict[notes.PriceLine, PriceCells] = {}
         for line in notes.price_lines(trials):
@@ -46,7 +45,7 @@ class PriceSheet:
             sheet.append([line.name, _price(usd), line.unit, line.note, *[flag] * (line in owned)])
             self._hardware[line] = PriceCells(f"{PRICES}!$B${row}", f"{PRICES}!$E${row}")
         self._apis: dict[ApiPrice | None, list[str]] = {}
-        for api, same in (apis := grouped(trials, _api_price)).items():
+        for api, same in (apis := grouped(trials, lambda trial: trial.api_price)).items():
             models = text.some((trial.row.model or "an unknown model" for trial in same), 2)
             name = f"API for {models}" if len(apis) > 1 else "API"
             source = api and api.source and f"{api.source}, {api.date}"
@@ -60,10 +59,10 @@ class PriceSheet:
 
     def of_api(self, trial: TrialResult) -> list[str]:
         """The cells of the API's input and output prices."""
-        return self._apis[_api_price(trial)]
+        return self._apis[trial.api_price]
 
 
-def add_traffic(workbook: Any, traffic: Traffic | None, headroom: float | None) -> None:
+def add_traffic(workbook: Any, traffic: Traffic | None, headroom: float) -> None:
     """The formulas refer to these cells by name. Without traffic, a reader can enter some."""
     sheet = Sheet(workbook, TRAFFIC, _TRAFFIC_HEADINGS)
 
@@ -88,7 +87,7 @@ def add_traffic(workbook: Any, traffic: Traffic | None, headroom: float | None) 
     add(
         "Headroom",
         "Headroom",
-        Cell(HEADROOM if headroom is None else headroom, None, "0.0%", _AT_LEAST_ZERO),
+        Cell(headroom, None, "0.0%", _AT_LEAST_ZERO),
         "The share by which the fleet's capacity must exceed the peak.",
     )
     check = (
@@ -118,7 +117,3 @@ def add_traffic(workbook: Any, traffic: Traffic | None, headroom: float | None) 
 
 def _price(usd: float | None) -> Cell:
     return Cell(usd, None, USD, _AT_LEAST_ZERO)
-
-
-def _api_price(trial: TrialResult) -> ApiPrice | None:
-    return trial.runs[0].report_settings.api_price(trial.row.model, trial.row.family)

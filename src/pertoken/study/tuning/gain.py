@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from pertoken.results.intervals import Interval, differ
 from pertoken.results.trials import THROUGHPUT_NOISE, TrialResult
+from pertoken.study.rate_search import RATE_STEP
 from pertoken.study.tuning.strategy import Candidate
 from pertoken.study.tuning.tries import Try
 from pertoken.study.tuning.tuner import Tuning
 
-# A search for a rate that met no miss above its answer ends within this factor of the limit.
-_SEARCH_STEP = 1.065
 # The logarithm of how far below its answer the true limit may lie, however well its starts agree.
 _FLOOR = -math.log(1 - THROUGHPUT_NOISE)
 # The logarithms of the factors by which an end of the interval may lie from the gain.
@@ -58,5 +57,5 @@ def _noise(faster: Interval, slower: Interval) -> float:
 def _ceiling(one: Try) -> float:
     """The logarithm of how far above its answer the true limit may lie."""
     by_rate = one.answer and one.answer.row.request_rate
-    step = min(one.next_miss or _SEARCH_STEP, 2 * _SEARCH_STEP) if by_rate else 1
+    step = min(one.next_miss or RATE_STEP, 2 * RATE_STEP) if by_rate else 1
     return math.log(max(1 + THROUGHPUT_NOISE, step))

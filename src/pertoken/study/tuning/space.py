@@ -33,7 +33,7 @@ _TUNABLES: dict[Tunable, Option] = {
 }
 _LOSSY = ("weights", "kv_cache")
 _REPLICAS_PER_GPU = (2, 3)
-_REPLICA_SIZES = (1, 2, 4, 8)
+_REPLICA_SIZES = (1, *fit.TENSOR_SIZES)
 
 Edit = Callable[[Deployment], Deployment]
 

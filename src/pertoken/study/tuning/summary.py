@@ -11,7 +11,7 @@ from pertoken.study.tuning.gain import gain
 from pertoken.study.tuning.strategy import Candidate, changes, with_option
 from pertoken.study.tuning.tries import Effort, Try
 from pertoken.study.tuning.tuner import Tuning
-from pertoken.units import number_text, usd_text
+from pertoken.units import counted, number_text, usd_text
 
 _NEEDS_WEIGHTS = ", since that takes a real run with real weights"
 
@@ -136,13 +136,13 @@ def _effort(tuning: Tuning) -> Iterator[str]:
     """The time and cost of this command follow it, for all hosts together."""
     tries = [*tuning.tries.values(), *tuning.confirmed.values()]
     total = Effort.of(folder for one in tries for folder in one.folders)
-    yield f"The search took {_counted(total.starts, 'start')} and {_counted(total.runs, 'run')}."
+    yield f"The search took {counted(total.starts, 'start')} and {counted(total.runs, 'run')}."
     if tuning.ending == "limit":
         yield "It was stopped with candidates left; run it again to try them."
     elif tuning.ending == "converged":
         yield "No other candidate is likely to be worth a start."
     if earlier := {f: one for one in tries for f in one.folders if f in tuning.earlier}:
-        text = f"It reused {_counted(len(earlier), 'stored run')}"
+        text = f"It reused {counted(len(earlier), 'stored run')}"
         simulated = engines.of(tuning.host.assignments[0].deployment).simulated
         if not simulated and (usd := usd_per_hour(tuning.host)):
             # Tries that ran side by side shared the host's price.
@@ -150,10 +150,6 @@ def _effort(tuning: Tuning) -> Iterator[str]:
             seconds = sum(share * Effort.of(own).seconds for share, own in by_share.items())
             text += f", which had cost at least {usd_text(usd * seconds / 3600)}"
         yield f"{text}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _section(title: str, items: Iterator[str]) -> Iterator[str]:
