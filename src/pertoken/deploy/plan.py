@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from posixpath import basename
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -40,7 +41,7 @@ class ServicePlan(Struct, frozen=True, kw_only=True):
     def commands(self) -> dict[str, str]:
         files = [item for service in self.services for item in service.files.items()]
         lines = {service.name: service.shell_line for service in self.services}
-        return lines | {path.rpartition("/")[2]: text for path, text in files}
+        return lines | {basename(path): text for path, text in files}
 
 
 def ports_needed(deployment: Deployment) -> int:

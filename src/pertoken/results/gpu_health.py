@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pertoken.records.finding import Code, Severity
 from pertoken.records.machine import GpuHealth
+from pertoken.units import counted
 
 RESET = "Stop its work, and reset it with `nvidia-smi --gpu-reset`, or restart the host."
 REPLACE = "Have the GPU checked by its supplier."
@@ -84,7 +85,7 @@ def _memory(health: GpuHealth) -> Iterator[Problem]:
 
 
 def _errors(count: int) -> str:
-    return f"{count:,} uncorrectable ECC error{'' if count == 1 else 's'}"
+    return counted(count, "uncorrectable ECC error")
 
 
 def _fabric(health: GpuHealth) -> Iterator[Problem]:
