@@ -8,8 +8,9 @@ from typing import get_args
 import pytest
 import typer
 
-from pertoken.cli import VERBS, bench_flags
+from pertoken.cli import VERBS
 from pertoken.cli.app import build_app
+from pertoken.cli.bench import flags as bench_flags
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.host import Host, Slurm
 from pertoken.spec.load import Load

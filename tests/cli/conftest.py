@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
-from pertoken.cli.bench_flags import parse
-from pertoken.cli.bench_run import run
+from pertoken.cli.bench.flags import parse
+from pertoken.cli.bench.run import run
 
 
 class Outcome(NamedTuple):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pertoken.cli import bench_specs
-from pertoken.cli.bench_flags import GROUPS, parse
+from pertoken.cli.bench import specs as bench_specs
+from pertoken.cli.bench.flags import GROUPS, parse
 from pertoken.errors import InputError
 from pertoken.spec.load import Load, Ramp
 from pertoken.spec.trial import Gpus

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from pertoken import workloads
-from pertoken.cli import bench_flags, bench_specs
+from pertoken.cli.bench import flags as bench_flags
+from pertoken.cli.bench import specs as bench_specs
 from pertoken.errors import InputError
 from pertoken.load.job import Job, Target
 from pertoken.load.request import endpoint, request_body

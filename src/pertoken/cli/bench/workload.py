@@ -1,70 +1,26 @@
-"""What the flags of `pertoken bench` mean, as a target, a workload, a load and report settings."""
+"""What the flags of `pertoken bench` mean as a workload."""
 
-import math
-import os
-import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pertoken import workloads
-from pertoken.cli.bench_flags import SAMPLING, Unstated
+from pertoken.cli.bench.values import Unstated, stated
+from pertoken.cli.bench.workload_flags import SAMPLING
 from pertoken.errors import InputError
-from pertoken.load.job import Target
-from pertoken.measure.bench import BenchOptions, gpus_of
-from pertoken.spec import report_settings
-from pertoken.spec.load import Load, Ramp
-from pertoken.spec.trial import Gpus
 from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
 from pertoken.workloads import traces
 from pertoken.workloads.datasets import CustomKind
 
-_VLLM_PROMPTS = 1000
 _VLLM_BLOCK_TOKENS = 16
 _SYNTHETIC = ("random", "prefix_repetition")
-_TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
+TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
 # These are sent whole unless a count is given. vLLM has none of them.
-_WHOLE = ("mooncake", "azure", "trace", "sessions")
+WHOLE = ("mooncake", "azure", "trace", "sessions")
 _SESSION_FLAGS = (
     *("users", "working_set", "turns", "system_tokens", "history_tokens"),
     *("pause", "pause_distribution"),
 )
-
-
-def options(flags: Namespace) -> BenchOptions:
-    servers = target(flags)
-    gpus = _gpus(flags, servers)
-    counted = flags.gpu_count and (flags.prefill_gpu_count or not servers.prefill_urls)
-    return BenchOptions(
-        target=servers,
-        workload=workload(flags),
-        load=load(flags),
-        model=flags.model,
-        tokenizer=flags.tokenizer,
-        reads_tokenizer=not flags.skip_tokenizer_init,
-        max_model_len=flags.max_model_len,
-        kv_cache_tokens=flags.kv_cache_tokens,
-        gpus=gpus,
-        gpu_count_assumed=bool(gpus) and not counted,
-        label=flags.label,
-        ready_limit=flags.ready_check_timeout_sec,
-        keep_text=flags.save_detailed,
-    )
-
-
-def target(flags: Namespace) -> Target:
-    host = f"[{flags.host}]" if re.fullmatch(r"[^\[/]*:.*:.*", flags.host) else flags.host
-    return Target(
-        urls=_urls(flags.base_url) or (f"http://{host}:{flags.port}",),
-        prefill_urls=_urls(flags.prefill_url),
-        model=flags.served_model_name or flags.model or "",
-        headers=dict(flags.header),
-        api_key=os.environ.get("OPENAI_API_KEY") or None,
-        insecure=flags.insecure,
-        ca_file=flags.ca_file,
-        endpoint=flags.endpoint,
-        **_given(routing=flags.routing, handoff=flags.handoff),
-    )
 
 
 def workload(flags: Namespace) -> Workload:
@@ -87,7 +43,7 @@ def _workload(flags: Namespace, chat: bool) -> Workload:
     if name in _SYNTHETIC:
         lengths = _random(flags) if name == "random" else _repetition(flags)
         return Random(text=flags.random_text, **lengths, **common)
-    if name in ("custom", *_TRACES):
+    if name in ("custom", *TRACES):
         common["columns"] = dict(flags.dataset_columns)
     if name in ("sharegpt", "custom"):
         common |= {"shuffle": not flags.disable_shuffle, "oversample": _oversamples(flags)}
@@ -99,65 +55,10 @@ def _workload(flags: Namespace, chat: bool) -> Workload:
         template = not flags.skip_chat_template
         return Custom(path=path, output_tokens=output, chat_template=template, **common)
     if name == "sessions":
-        own = _given(**{key: getattr(flags, key) for key in _SESSION_FLAGS})
-        lengths = _given(input_tokens=flags.input_len, output_tokens=flags.output_len)
+        own = stated(**{key: getattr(flags, key) for key in _SESSION_FLAGS})
+        lengths = stated(input_tokens=flags.input_len, output_tokens=flags.output_len)
         return Sessions(path=path, **own, **lengths, **common)
     return Trace(path=path, **_trace(flags), **common)
-
-
-def load(flags: Namespace) -> Load:
-    rate = None if flags.request_rate == math.inf else flags.request_rate
-    ramp, timed = _ramp(flags), _self_timed(flags)
-    if rate and ramp:
-        raise InputError("a ramp sets the rate; leave out --request-rate")
-    arrivals: dict[str, Any] = {}
-    if timed:
-        arrivals = {"arrivals": "trace", "time_scale": flags.time_scale}
-    elif flags.time_scale != 1:
-        raise InputError("--time-scale applies to a trace sent at its own times (--self-timed)")
-    elif flags.burstiness == math.inf and (rate or ramp):
-        arrivals = {"arrivals": "constant"}
-    elif flags.burstiness != 1 and (rate or ramp):
-        arrivals = {"arrivals": "gamma", "burstiness": flags.burstiness}
-    return Load(
-        concurrency=flags.max_concurrency,
-        rate=None if timed else rate,
-        ramp=None if timed else ramp,
-        requests=_requests(flags),
-        duration=flags.duration,
-        steady=flags.steady,
-        warmup=flags.num_warmups,
-        repeats=flags.repeats,
-        workers=flags.workers,
-        **arrivals,
-        **_given(stall_limit=flags.stall_limit),
-    )
-
-
-def settings(flags: Namespace) -> report_settings.ReportSettings:
-    prices = [
-        text if "=" in text or not flags.gpu else f"{flags.gpu}={text}" for text in flags.price
-    ]
-    return report_settings.from_flags(prices, flags.prices and Path(flags.prices), flags.slo)
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _gpus(flags: Namespace, target: Target) -> tuple[Gpus, ...]:
-    if not target.prefill_urls and (flags.prefill_gpu or flags.prefill_gpu_count):
-        raise InputError("--prefill-gpu and --prefill-gpu-count need a --prefill-url")
-    if not (flags.gpu or flags.gpu_count or flags.prefill_gpu or flags.prefill_gpu_count):
-        return ()
-    return gpus_of(
-        (flags.gpu, flags.gpu_count or len(target.urls)),
-        (flags.prefill_gpu or flags.gpu, flags.prefill_gpu_count or len(target.prefill_urls)),
-    )
-
-
-def _urls(words: list[str]) -> tuple[str, ...]:
-    return tuple(url for word in words for url in re.split(r",\s*(?=https?://)", word))
 
 
 def _check_dataset(flags: Namespace) -> None:
@@ -168,10 +69,10 @@ def _check_dataset(flags: Namespace) -> None:
         raise InputError(f"--dataset-name {name} needs a --dataset-path")
     if name not in _SYNTHETIC and flags.random_text:
         raise InputError("--random-text needs --dataset-name random")
-    if name not in ("custom", *_TRACES) and flags.dataset_columns:
+    if name not in ("custom", *TRACES) and flags.dataset_columns:
         raise InputError("--dataset-columns needs --dataset-name trace or custom")
-    if name not in _TRACES and flags.self_timed is not None:
-        raise InputError(f"--self-timed needs a trace: --dataset-name {', '.join(_TRACES)}")
+    if name not in TRACES and flags.self_timed is not None:
+        raise InputError(f"--self-timed needs a trace: --dataset-name {', '.join(TRACES)}")
     if name != "sessions" and (stray := [key for key in _SESSION_FLAGS if getattr(flags, key)]):
         raise InputError(f"--{stray[0].replace('_', '-')} needs --dataset-name sessions")
     if flags.users and flags.working_set:
@@ -202,11 +103,11 @@ def _common(flags: Namespace, chat_rows: bool) -> dict[str, Any]:
 
 
 def _body(flags: Namespace, chat: bool, ignore_eos: bool) -> dict[str, Any]:
-    body = {} if chat else _given(logprobs=flags.logprobs)
+    body = {} if chat else stated(logprobs=flags.logprobs)
     # vLLM's client always sends this. The load generator adds it only together with ignore_eos.
     if not (chat or ignore_eos) and flags.ignore_eos is None:
         body["repetition_penalty"] = 1.0
-    body |= _given(**{key: getattr(flags, key) for key in SAMPLING})
+    body |= stated(**{key: getattr(flags, key) for key in SAMPLING})
     return body | (flags.extra_body or {})
 
 
@@ -234,7 +135,7 @@ def _trace(flags: Namespace) -> dict[str, Any]:
     name = flags.dataset_name
     if name == "burstgpt" and not flags.self_timed:
         return {"format": "burstgpt", "model": "GPT-4", "shuffle": True}
-    given = _given(
+    given = stated(
         block_tokens=flags.timed_trace_chunk_hash_size, time_unit=flags.timed_trace_sec_multiplier
     )
     if given.get("time_unit") == 0.001:
@@ -245,33 +146,6 @@ def _trace(flags: Namespace) -> dict[str, Any]:
     ):
         return {"block_tokens": _VLLM_BLOCK_TOKENS, "time_unit": 1.0} | given
     return given if name in ("trace", "timed_trace") else given | {"format": name}
-
-
-def _self_timed(flags: Namespace) -> bool:
-    if flags.self_timed is not None:
-        return bool(flags.self_timed)
-    paced = flags.request_rate != math.inf or flags.ramp_up_strategy
-    return flags.dataset_name == "timed_trace" or (
-        flags.dataset_name in _TRACES and flags.dataset_name != "burstgpt" and not paced
-    )
-
-
-def _ramp(flags: Namespace) -> Ramp | None:
-    given = (flags.ramp_up_strategy, flags.ramp_up_start_rps, flags.ramp_up_end_rps)
-    if any(given) and not all(given):
-        raise InputError(
-            "a ramp needs --ramp-up-strategy, --ramp-up-start-rps and --ramp-up-end-rps"
-        )
-    return Ramp(strategy=given[0], start=given[1], end=given[2]) if all(given) else None
-
-
-def _requests(flags: Namespace) -> int | None:
-    if flags.num_prompts is None:
-        unlimited = flags.duration or flags.steady or flags.dataset_name in _WHOLE
-        return None if unlimited else _VLLM_PROMPTS
-    if flags.num_prompts < 1 and flags.dataset_name != "custom":
-        raise InputError("--num-prompts must be at least 1")
-    return flags.num_prompts if flags.num_prompts > 0 else None
 
 
 def _oversamples(flags: Namespace) -> bool:

@@ -1,3 +1,5 @@
+"""`pertoken bench`: loads a server that is already up, with the flags of `vllm bench serve`."""
+
 import sys
 
 # The flags are read by argparse, as vLLM's are, and Typer only lists the command.
@@ -9,11 +11,11 @@ SETTINGS = {
 
 def command() -> None:
     """Benchmark a running server. Takes the flags of `vllm bench serve`."""
-    from pertoken.cli.bench_flags import parse
+    from pertoken.cli.bench.flags import parse
 
     flags = parse(sys.argv[2:])
     # httpx imports its own command line if it can, which takes longer than all the rest of it.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    from pertoken.cli.bench_run import run
+    from pertoken.cli.bench.run import run
 
     sys.exit(run(flags))

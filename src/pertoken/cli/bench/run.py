@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from pertoken.cli import INTERRUPTED, bench_file, bench_specs
+from pertoken.cli import INTERRUPTED
+from pertoken.cli.bench import result_file, specs
 from pertoken.measure.bench import Bench, results_folder
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 def run(flags: Namespace) -> int:
     """Returns the exit status."""
-    options, settings = bench_specs.options(flags), bench_specs.settings(flags)
+    options, settings = specs.options(flags), specs.settings(flags)
     stop = threading.Event()
     bench = Bench(options, stop)
-    bench_file.check(flags)
+    result_file.check(flags)
     progress = _show_progress if sys.stderr.isatty() and not flags.disable_tqdm else lambda *_: None
     with results_folder(flags.output) as folder:
         with _stopped_by_signals(stop):
@@ -43,7 +44,7 @@ def run(flags: Namespace) -> int:
         try:
             _show(flags, results, summaries)
         finally:
-            bench_file.save(flags, bench, summaries)
+            result_file.save(flags, bench, summaries)
     return INTERRUPTED if stop.is_set() else int(not all(row.valid for row in results.rows))
 
 

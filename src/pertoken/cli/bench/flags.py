@@ -1,0 +1,166 @@
+"""The flags of `pertoken bench`: those of `vllm bench serve`, and some more.
+
+Like vLLM, it uses argparse, so that lists, abbreviations and `--flag=value` are read the same way.
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pertoken.cli.bench import workload_flags
+from pertoken.cli.bench.values import (
+    COUNT,
+    NATURAL,
+    PAIR,
+    PAUSE,
+    POSITIVE,
+    RATE,
+    RATE_OR_INF,
+    SHAPE,
+    TIME,
+    USERS,
+    WORKERS,
+    Flag,
+    flag,
+    reader,
+    split,
+    switch,
+    whole,
+)
+from pertoken.errors import InputError, did_you_mean
+from pertoken.spec import limits
+
+LATENCIES = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
+_ROUTINGS = ("least_connections", "round_robin", "session")
+_ONLY_IN_VLLM = re.compile(
+    r"--(asr|bfcl|blazedit|hf|lora|plot|random-mm|sonnet|spec-bench|speed-bench|timed-trace-label)-"
+    r"|--(chat-template-kwargs|config|custom-ensure-client-side-data|enable-multimodal-chat"
+    r"|no-reranker|no-stream|probe-request-rate|profile|random-batch-size|request-id-prefix"
+    r"|timeline-itl-thresholds|use-beam-search)$"
+)
+
+
+_PERCENTS = reader(
+    lambda text: [float(part) for part in text.split(",")],
+    lambda percents: all(0 <= percent <= 100 for percent in percents),
+    "percentiles between commas, like 50,99,99.9",
+)
+_METRICS = reader(
+    lambda text: [part.strip().lower() for part in text.split(",") if part.strip()],
+    lambda names: set(names) <= set(LATENCIES),
+    f"some of {','.join(LATENCIES)}",
+)
+_LIMIT = reader(
+    lambda text: split(text.lower(), ":"),
+    lambda pair: pair[0] in ("ttft", "tpot", "e2el") and float(pair[1]) >= 0,
+    "ttft:MS, tpot:MS or e2el:MS",
+)
+
+
+GROUPS: dict[str, list[Flag]] = {
+    "server": [
+        flag("--base-url URL...", "one or several, with or without a path or /v1", nargs="+"),
+        flag("--host HOST", "without --base-url", str, "127.0.0.1"),
+        flag("--port PORT", "without --base-url", whole(1, 65535), 8000),
+        flag("--backend NAME", "the API", ("openai", "vllm", "openai-chat"), "openai"),
+        flag("--endpoint PATH", "[/v1/completions, or /v1/chat/completions for openai-chat]"),
+        flag("--header KEY=VALUE...", "for every request; the key is OPENAI_API_KEY", PAIR),
+        flag("--insecure", "accept any certificate"),
+        flag("--ca-file FILE", "trust this certificate authority"),
+        flag("--routing HOW", "how to balance several URLs", _ROUTINGS),
+        flag("--prefill-url URL...", "prefill servers, which get each prompt first", nargs="+"),
+        flag("--handoff TIME", "the wait for its KV to reach the store [500ms]", PAUSE),
+        flag("--model NAME", "[the first that the server lists]"),
+        flag("--served-model-name NAME", "the name in requests, if it is not --model"),
+        flag("--tokenizer NAME", "a hub name or a folder [the model's, or the server's own]"),
+        flag("--skip-tokenizer-init", "read no tokenizer's files"),
+        flag("--tokenizer-mode MODE", "accepted, and without effect"),
+        flag("--trust-remote-code", "accepted; no model's code is ever run"),
+        flag("--max-model-len N", "skip requests longer than this [the server's]", COUNT),
+        flag("--ready-check-timeout-sec S", "wait this long for a first reply", NATURAL, 0),
+    ],
+    "load": [
+        flag("--num-prompts N", "[1000; no limit with --duration, sessions, trace]", whole(-1)),
+        flag("--duration TIME", "send for this long, like 90s or 5m", TIME),
+        flag("--steady", "ramp up, and measure only a window in steady state"),
+        flag("--max-concurrency N", "the most requests in flight", USERS),
+        flag("--request-rate RPS", "requests a second", RATE_OR_INF, math.inf),
+        flag("--burstiness SHAPE", "of the gamma gaps: 1 is Poisson, inf is even", SHAPE, 1.0),
+        flag("--ramp-up-strategy HOW", "raise the rate", ("linear", "exponential")),
+        flag("--ramp-up-start-rps RPS", "the first request's rate", RATE),
+        flag("--ramp-up-end-rps RPS", "the last request's rate", RATE),
+        switch("--self-timed", "send at the trace's own times [on, but not for burstgpt]"),
+        flag("--time-scale F", "multiplies a trace's times: 0.5 is twice as fast", POSITIVE, 1.0),
+        flag("--num-warmups N", "requests sent first, and not measured", NATURAL, 0),
+        flag("--repeats N", "measure this many times", whole(1, limits.MOST_TRIALS), 1),
+        flag("--workers N", "processes, for when one core is not enough", WORKERS, 1),
+        flag("--stall-limit TIME", "fail a request after this long without a token [1h]", TIME),
+    ],
+    **workload_flags.GROUPS,
+    "results": [
+        flag("-o/--output DIR", 'store the run here, for "pertoken report"'),
+        flag("--json", "print one row of JSON and nothing else"),
+        flag("--percentile-metrics NAMES", "latencies to show", _METRICS, "ttft,tpot,itl"),
+        flag("--metric-percentiles P,P", "percentiles to show", _PERCENTS, "99"),
+        flag("--goodput NAME:MS...", "count requests within these limits", _LIMIT, nargs="+"),
+        flag("--save-result", "write vLLM's result file"),
+        flag("--save-detailed", "with each request's figures and text"),
+        flag("--append-result", "add a line to that file"),
+        flag("--result-dir DIR", "its folder"),
+        flag("--result-filename NAME", "its name [from the label, rate, model and date]"),
+        flag("--metadata KEY=VALUE...", "more keys for it", PAIR),
+        flag("--label NAME", "names the file, and is stored as the run's host"),
+        flag("--disable-tqdm", "show no progress"),
+    ],
+    "cost": [
+        flag("--gpu NAME", "what the server runs on, like h100"),
+        flag("--gpu-count N", "how many [one for each URL]", whole(1, 10**6)),
+        flag("--prefill-gpu NAME", "what the prefill servers run on [--gpu]"),
+        flag("--prefill-gpu-count N", "how many [one for each URL]", whole(1, 10**6)),
+        flag("--price GPU=USD...", "for a GPU-hour, or with a unit like 99/month", nargs="+"),
+        flag("--prices FILE", "a price sheet"),
+        flag("--slo LIMIT...", "like p99_ttft=2s", nargs="+"),
+    ],
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message.removeprefix("argument "))
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="pertoken bench",
+        usage="%(prog)s --base-url URL [flags]",
+        description="Benchmark a running server. Takes the flags of `vllm bench serve`.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=36),
+    )
+    for title, flags in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for names, options in flags:
+            group.add_argument(*names, **options)
+    words = words[1:] if words and words[0] == "serve" else words
+    parsed, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
+    if unknown:
+        raise _refusal(unknown)
+    return parsed
+
+
+def _with_dashes(word: str) -> str:
+    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+
+
+def _refusal(unknown: list[str]) -> InputError:
+    names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    if lacking := [name for name in names if _ONLY_IN_VLLM.match(name)]:
+        return InputError(f"pertoken lacks vLLM's {', '.join(lacking)}; see --help")
+    if "--api-key" in names:
+        return InputError("a flag would show the key to other users; set OPENAI_API_KEY instead")
+    if not names:
+        return InputError(f'no flag comes before "{unknown[0]}"; see "pertoken bench --help"')
+    known = [name for flags in GROUPS.values() for spellings, _ in flags for name in spellings]
+    hint = did_you_mean(names[0], known)
+    return InputError(f"unknown flag {names[0]}{hint if '?' in hint else '; see --help'}")

@@ -1,0 +1,104 @@
+"""The flags of `pertoken bench` that say what is sent."""
+
+import json
+
+from pertoken.cli.bench.values import (
+    COUNT,
+    EXTRA_LENGTH,
+    LENGTH,
+    LENGTH_OR_OWN,
+    NATURAL,
+    NUMBER,
+    OBJECT,
+    PAIR,
+    PAUSE,
+    POSITIVE,
+    USERS,
+    WORKING_SET,
+    Flag,
+    Unstated,
+    flag,
+    reader,
+    switch,
+    whole,
+)
+
+SAMPLING = ("temperature", "top_p", "min_p", "top_k") + tuple(  # noqa: RUF005
+    f"{name}_penalty" for name in ("frequency", "presence", "repetition")
+)
+_DATASETS = (
+    *("random", "prefix_repetition", "sharegpt", "custom", "burstgpt", "timed_trace"),
+    *("mooncake", "azure", "trace", "sessions"),
+)
+
+
+def _ratios(text: str) -> tuple[float, float]:
+    given = json.loads(text) if text.lstrip().startswith("{") else {"input": text, "output": text}
+    return float(given.get("input", "")), float(given.get("output", ""))
+
+
+_RATIOS = reader(
+    _ratios,
+    lambda pair: all(0 <= ratio < 1 for ratio in pair),
+    'a ratio from 0 to under 1, or two like {"input": 0.3, "output": 0.5}',
+)
+
+GROUPS: dict[str, list[Flag]] = {
+    "workload": [
+        flag("--dataset-name KIND", "what to send", _DATASETS, "random"),
+        flag("--dataset-path FILE", "its file"),
+        flag("--dataset-columns FIELD=NAME...", "a log's columns, like time=created", PAIR),
+        flag("--seed N", "decides lengths, rows and arrivals", NATURAL, 0),
+        flag("--reuse-prompts", "send identical prompts in every run, which a cache may know"),
+        flag("--prompt-format FORM", "ids are timed_trace's default", ("text", "token_ids")),
+        flag(
+            "--prompt-token-ids",
+            "the same as --prompt-format token_ids",
+            action="store_const",
+            const="token_ids",
+            dest="prompt_format",
+        ),
+        flag("--input-len N", "for random and sessions; wins over their own flags", LENGTH),
+        flag("--output-len N", "for all but traces; wins over their own flags", LENGTH),
+        flag("--random-input-len N", "tokens in", LENGTH, 1024),
+        flag("--random-output-len N", "tokens out", LENGTH, 128),
+        flag("--random-range-ratio R", "draw each length L from L × (1 ± R)", _RATIOS, "0"),
+        flag("--random-prefix-len N", "shared tokens, on top of the input", EXTRA_LENGTH, 0),
+        flag("--random-text FILE", "cut the prompts from this text"),
+        flag("--prefix-repetition-prefix-len N", "shared tokens", EXTRA_LENGTH, 256),
+        flag("--prefix-repetition-suffix-len N", "own tokens", LENGTH, 256),
+        flag("--prefix-repetition-num-prefixes N", "prefixes", whole(1, 10**6), 10),
+        flag("--prefix-repetition-output-len N", "tokens out", LENGTH, 128),
+        flag("--sharegpt-output-len N", "tokens out [as many as the recorded reply]", LENGTH),
+        flag(
+            "--custom-output-len N",
+            "tokens out; -1 for each row's own",
+            LENGTH_OR_OWN,
+            Unstated(256),
+        ),
+        flag("--skip-chat-template", "send custom prompts to /v1/completions without it"),
+        flag("--disable-shuffle", "keep the file's order"),
+        flag("--no-oversample", "stop when the file's rows run out"),
+        flag("--timed-trace-chunk-hash-size N", "tokens per hash id [16; Mooncake 512]", LENGTH),
+        flag("--timed-trace-sec-multiplier F", "seconds per unit [1; Mooncake 0.001]", POSITIVE),
+    ],
+    "conversations (--dataset-name sessions)": [
+        flag("--users N", "[16]", USERS),
+        flag("--working-set F", "as many users as fill F times the KV capacity", WORKING_SET),
+        flag("--kv-cache-tokens N", "that capacity, of all replicas [as they report it]", COUNT),
+        flag("--turns N", "for each user [3]", whole(1, 1000)),
+        flag("--system-tokens N", "shared by all users [256]", EXTRA_LENGTH),
+        flag("--history-tokens N", "each user's own [2048]", EXTRA_LENGTH),
+        flag("--pause TIME", "the mean wait between turns [0]", PAUSE),
+        flag("--pause-distribution NAME", "of pauses", ("exponential", "constant", "lognormal")),
+    ],
+    "request body": [
+        switch("--ignore-eos", "generate the full length [on for random, traces and sessions]"),
+        *(
+            flag(f"--{name.replace('_', '-')} X", "", whole(-1) if name == "top_k" else NUMBER)
+            for name in SAMPLING
+        ),
+        flag("--logprobs N", "ask for this many with each token, on completions", NATURAL),
+        flag("--extra-body JSON", "more keys, which win over all others", OBJECT),
+    ],
+}
