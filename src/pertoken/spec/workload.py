@@ -12,7 +12,7 @@ from pertoken.spec.values import FilePath, Natural, Positive, Seconds, Spec, Use
 Length = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 ExtraLength = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 Ratio = Annotated[float, Meta(ge=0, lt=1)]
-Endpoint = Literal["completions", "chat"]
+Endpoint = Literal["completions", "chat", "responses", "embeddings", "rerank"]
 # For a field such as "input_tokens", the file's column that holds it.
 Columns = dict[str, str]
 
@@ -31,6 +31,16 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
     @property
     def file(self) -> str | None:
         return getattr(self, self._file_key, None)
+
+    @property
+    def sends_messages(self) -> bool:
+        """Whether the server applies its chat template."""
+        return self.endpoint in ("chat", "responses")
+
+    @property
+    def generates(self) -> bool:
+        """Whether replies have tokens. Embeddings and rerank scores have none."""
+        return self.endpoint not in ("embeddings", "rerank")
 
     def with_file(self, path: str) -> Self:
         return replace(self, **{self._file_key: path})
