@@ -128,7 +128,7 @@ def test_servers_and_their_gpus():
     [
         ("--profile --lora-modules a b", "pertoken lacks vLLM's --profile, --lora-modules"),
         ("--dataset-name hf", "--dataset-name: invalid choice: 'hf'"),
-        ("--backend openai-embeddings", "--backend: invalid choice: 'openai-embeddings'"),
+        ("--backend openai-audio", "--backend: invalid choice: 'openai-audio'"),
         ("--max-concurency 4", 'did you mean "--max-concurrency"'),
         ("--api-key s3cret", "set OPENAI_API_KEY instead$"),
         ("--max-concurrency 0", "--max-concurrency: expected a whole number"),
@@ -139,7 +139,7 @@ def test_servers_and_their_gpus():
         ("--working-set 1001", "to 1,000"),
         ("--workers 257", "from 1 to 256"),
         ("--duration 9999999h", "up to 1,000,000,000 s"),
-        ("--random-range-ratio 1", "--random-range-ratio: expected a ratio"),
+        ("--random-range-ratio 1.5", "--random-range-ratio: expected a ratio"),
         ("--goodput ttft=5", "--goodput: expected ttft:MS"),
         ("--extra-body [1]", "--extra-body: expected a JSON object"),
         ("--metric-percentiles 101", "--metric-percentiles: expected percentiles"),

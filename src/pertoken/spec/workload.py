@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from pertoken.errors import InputError
 from pertoken.spec.limits import MOST_TOKENS, MOST_WORKING_SET
@@ -11,10 +11,20 @@ from pertoken.spec.values import FilePath, Natural, Positive, Seconds, Spec, Use
 
 Length = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 ExtraLength = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
-Ratio = Annotated[float, Meta(ge=0, lt=1)]
+# A ratio of 1 is refused by `check_range_ratio`, which says why.
+Ratio = Annotated[float, Meta(ge=0, le=1)]
 Endpoint = Literal["completions", "chat", "responses", "embeddings", "rerank"]
 # For a field such as "input_tokens", the file's column that holds it.
 Columns = dict[str, str]
+MOST_BATCH = 100_000
+
+
+def check_range_ratio(ratio: float | None) -> None:
+    if ratio == 1:
+        raise InputError(
+            "a range ratio must be below 1, since a length L is drawn from L × (1 ± the ratio). "
+            "In SGLang and older vLLM, 1 means fixed lengths; here that is 0"
+        )
 
 
 class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
@@ -42,14 +52,31 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
         """Whether replies have tokens. Embeddings and rerank scores have none."""
         return self.endpoint not in ("embeddings", "rerank")
 
+    @property
+    def states_output(self) -> bool:
+        """Whether `output_tokens` differs from its default."""
+        return any(
+            field.name == "output_tokens" and getattr(self, field.name) != field.default
+            for field in fields(self)
+        )
+
     def with_file(self, path: str) -> Self:
         return replace(self, **{self._file_key: path})
 
     def __post_init__(self) -> None:
+        if self.endpoint == "rerank" and not isinstance(self, Random):
+            raise InputError("the rerank endpoint needs a query and documents: send random prompts")
+        if not self.generates and isinstance(self, Trace | Sessions):
+            raise InputError(
+                "traces and sessions need replies, and the embeddings endpoint gives none; send "
+                "random prompts, or a dataset"
+            )
         if self.prompt_format == "text":
             return
-        if self.endpoint == "chat":
-            raise InputError("the chat endpoint takes no token ids; send text, or use completions")
+        if self.endpoint not in ("completions", "embeddings"):
+            raise InputError(
+                f"the {self.endpoint} endpoint takes no token ids; send text, or use completions"
+            )
         if not isinstance(self, Random | Trace):
             raise InputError("only random and trace workloads can be sent as token ids")
 
@@ -66,7 +93,28 @@ class Random(_Workload, frozen=True, kw_only=True, tag="random"):
     prefixes: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
     # A text file from which the prompts are cut, in place of made-up words.
     text: FilePath | None = None
+    # The texts in a request for embeddings, or the documents in one to rerank.
+    batch_size: Annotated[int, Meta(ge=1, le=MOST_BATCH)] = 1
+    # A reranker reads the query with each document, and `input_tokens` is the length of that pair.
+    # An embedding model reads them apart: each has that length, and the query is one of the batch.
+    reranker: bool = True
     _file_key: ClassVar[str] = "text"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range_ratio(self.range_ratio)
+        check_range_ratio(self.output_range_ratio)
+        if self.batch_size > 1 and self.generates:
+            raise InputError("only the embeddings and rerank endpoints take a batch size")
+        if self.batch_size > 1 and self.prompt_format != "text":
+            raise InputError("a batch cannot be sent as token ids; send text")
+        if self.endpoint == "rerank" and self.prefix_tokens:
+            raise InputError("a query and its documents take no shared prefix; leave it out")
+        if not self.reranker and (self.endpoint != "rerank" or self.batch_size < 2):
+            raise InputError(
+                "without a reranker, give the rerank endpoint and a batch size of at least 2: "
+                "the query and a document"
+            )
 
 
 class ShareGpt(_Workload, frozen=True, kw_only=True, tag="sharegpt"):

@@ -202,6 +202,12 @@ def _scenarios(workload_node: YamlNode, load_node: YamlNode) -> tuple[Scenario, 
     sent = axes.build(workload_node, Workload, "workload")
     with workload_node.located():
         for workload in sent:
+            if not workload.generates:
+                raise InputError(
+                    f"a study measures generated tokens, and the {workload.endpoint} endpoint has "
+                    'none; start the server with "pertoken serve", and measure it with '
+                    '"pertoken bench"'
+                )
             workloads.kind(workload).check()
         sent = [workloads.kind(workload).settled() for workload in sent]
     scenarios: list[Scenario] = []

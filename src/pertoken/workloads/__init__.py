@@ -10,6 +10,7 @@ from typing import Any
 from pertoken.spec.load import FEWEST_REQUESTS, Load, closed_loop_requests
 from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
 from pertoken.workloads.base import WorkloadKind
+from pertoken.workloads.batches import EmbeddingsKind, RerankKind
 from pertoken.workloads.datasets import CustomKind, ShareGptKind
 from pertoken.workloads.prompt import Prompt, PromptBuilder
 from pertoken.workloads.random_prompts import RandomKind
@@ -23,12 +24,18 @@ KINDS: dict[type, type[WorkloadKind[Any]]] = {
     Trace: TraceKind,
     Sessions: SessionsKind,
 }
+_BATCH_KINDS: dict[str, type[WorkloadKind[Any]]] = {
+    "embeddings": EmbeddingsKind,
+    "rerank": RerankKind,
+}
 # These decide the number of requests when the load gives neither `requests` nor `duration`.
 _BURST_REQUESTS = 100
 _PACED_SECONDS = 60
 
 
 def kind(workload: Workload) -> WorkloadKind[Workload]:
+    if isinstance(workload, Random) and not workload.generates:
+        return _BATCH_KINDS[workload.endpoint](workload)
     return KINDS[type(workload)](workload)
 
 

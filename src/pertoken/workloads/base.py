@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Generic, TypeVar, cast
 
+from msgspec.structs import replace
+
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file, regular_file
 from pertoken.spec.workload import Workload
@@ -62,7 +64,12 @@ class WorkloadKind(ABC, Generic[W]):
     @property
     def note(self) -> str | None:
         """What was found in the workload's file, and how it is sent."""
-        return None
+        return " ".join(self._notes()) or None
+
+    def _notes(self) -> Iterator[str]:
+        workload = self.workload
+        if not workload.generates and workload.states_output:
+            yield f"The {workload.endpoint} endpoint generates nothing, so output_tokens is unused."
 
     def check_endless(self) -> None:
         if not self.endless:
@@ -131,6 +138,17 @@ class WorkloadKind(ABC, Generic[W]):
         """The workload with its own waits shortened, for a simulator that runs faster."""
         return self.workload
 
+    def _for_messages(self) -> W:
+        """The workload with an endpoint that takes the chat requests in its file."""
+        if not self.workload.generates:
+            raise InputError(
+                f"{self.path}: the rows are chat requests, and the embeddings endpoint takes only "
+                'text; give each row a "prompt"'
+            )
+        if self.workload.sends_messages:
+            return self.workload
+        return replace(self.workload, endpoint="chat")
+
     def with_path(self, path: str) -> W:
         """The workload with its file in another place."""
         return cast(W, self.workload.with_file(path))
@@ -143,8 +161,9 @@ class WorkloadKind(ABC, Generic[W]):
         """
         tokens = self._length_to_fit(skip_long)
         if tokens and max_model_len and tokens > max_model_len:
+            too_long = self.too_long if self.workload.generates else "an input has {:,} tokens"
             raise InputError(
-                f"{self.too_long.format(tokens)}, and max_model_len is {max_model_len:,}; "
+                f"{too_long.format(tokens)}, and max_model_len is {max_model_len:,}; "
                 "shorten the workload, or raise max_model_len"
             )
 
@@ -152,7 +171,8 @@ class WorkloadKind(ABC, Generic[W]):
     def label(self) -> str:
         """The workload's name in a report. Runs with the same label are ranked together."""
         reused = ["reused prompts"] if self.workload.reuse_prompts else []
-        return ", ".join([*self._label_parts(), *reused])
+        endpoint = [] if self.workload.generates else [self.workload.endpoint]
+        return ", ".join([*endpoint, *self._label_parts(), *reused])
 
     @property
     def path(self) -> str | None:

@@ -5,8 +5,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
-
 from pertoken import files
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
@@ -45,9 +43,13 @@ class _DatasetKind(WorkloadKind[_Dataset]):
     def _length_to_fit(self, skip_long: bool) -> None:
         len(self._rows)
 
+    def _mean(self, lengths: list[tuple[int, int]]) -> tuple[int, int]:
+        inputs, outputs = mean_of(lengths)
+        return inputs, outputs if self.workload.generates else 0
+
     def _label_parts(self) -> list[str]:
         parts = [f"{self.workload.__struct_config__.tag} {self._file_name}"]
-        if self.workload.output_tokens:
+        if self.workload.output_tokens and self.workload.generates:
             parts.append(f"{self.workload.output_tokens:,} out")
         return parts
 
@@ -62,6 +64,8 @@ class ShareGptKind(_DatasetKind[ShareGpt]):
                 tokens = tokenizer.estimate(row.text)
                 output = workload.output_tokens or tokenizer.estimate(row.answer or "")
                 enough_output = workload.output_tokens or output >= _FEWEST_TOKENS
+                if not workload.generates:
+                    output, enough_output = 0, True
                 if _is_too_long(tokens, output):
                     builder.skip()
                 elif tokens >= _FEWEST_TOKENS and enough_output:
@@ -71,7 +75,7 @@ class ShareGptKind(_DatasetKind[ShareGpt]):
         count, fixed = Tokenizer().estimate, self.workload.output_tokens
         rows = itertools.islice(self._rows.rows(), SAMPLED_ROWS)
         pairs = [(count(row.text), fixed or count(row.answer or "")) for row in rows]
-        return mean_of([pair for pair in pairs if not _is_too_long(*pair)] or pairs)
+        return self._mean([pair for pair in pairs if not _is_too_long(*pair)] or pairs)
 
     def _longest_request(self) -> Context:
         return Context(_LONGEST_EXCHANGE, _LONGEST_EXCHANGE)
@@ -90,13 +94,12 @@ class CustomKind(_DatasetKind[Custom]):
                 yield from epoch.replay(row, workload.output_tokens)
 
     def settled(self) -> Custom:
-        chat = self._survey.rows_with["chat"]
-        return replace(self.workload, endpoint="chat") if chat else self.workload
+        return self._for_messages() if self._survey.rows_with["chat"] else self.workload
 
-    @property
-    def note(self) -> str:
-        how = recorded.how_sent(self._survey, self.workload.output_tokens)
-        return " ".join([self._survey.text("The file"), *how])
+    def _notes(self) -> Iterator[str]:
+        yield self._survey.text("The file")
+        yield from recorded.how_sent(self._survey, self.workload)
+        yield from super()._notes()
 
     @property
     def has_whole_requests(self) -> bool:
@@ -109,7 +112,7 @@ class CustomKind(_DatasetKind[Custom]):
 
     def typical_lengths(self) -> tuple[int, int]:
         rows, fixed = itertools.islice(self._rows.rows(), SAMPLED_ROWS), self.workload.output_tokens
-        return mean_of([recorded.estimated_lengths(row, fixed) for row in rows])
+        return self._mean([recorded.estimated_lengths(row, fixed) for row in rows])
 
     def _longest_request(self) -> Context:
         return _longest(self.workload.path, self._options, self.workload.output_tokens)

@@ -17,8 +17,9 @@ from pertoken.workloads.tokenizer import Tokenizer
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
-    # The body's "prompt" (text or token ids) on the completions endpoint; its "messages" on chat.
-    content: str | list[int] | list[Message]
+    # Text or token ids for completions, and messages for chat and responses. For embeddings: text,
+    # token ids, or a batch of texts. For rerank: the query, and then the documents.
+    content: str | list[int] | list[Message] | list[str]
     # The count that the server should report, without a chat template. None if it is unknown.
     input_tokens: int | None
     output_tokens: int
@@ -108,7 +109,7 @@ class PromptBuilder:
             special = self.synthetic.special_tokens
             tokens = max(sum(segment.tokens for segment in segments), special + 1)
             content = self.synthetic.text(*_truncated(segments, tokens - special))
-            if self.workload.endpoint == "chat":
+            if self.workload.sends_messages:
                 content = [{"role": "user", "content": content}]
         return Prompt(
             content=content,

@@ -13,7 +13,7 @@ from pertoken.workloads.prompt import Prompt, PromptBuilder
 class RandomKind(WorkloadKind[Random]):
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
         shared = self.workload.prefix_tokens
-        draws = zip(self._draws(), _prefixes(self.workload), strict=True)
+        draws = zip(self._draws(), prefix_order(self.workload), strict=True)
         for index, ((own, output), prefix) in enumerate(draws):
             if builder.accepts(shared + own + output):
                 segments = [builder.segment(shared, "prefix", prefix), builder.segment(own, index)]
@@ -40,18 +40,25 @@ class RandomKind(WorkloadKind[Random]):
     def _length_to_fit(self, skip_long: bool) -> int:
         if path := self.workload.text:
             cut_text.check(path, max(self.workload.prefix_tokens, self._ranges()[0][-1]))
-        return sum(self.mean_lengths()) if skip_long else self.longest()
+        typical = self.reusable_tokens() + self.workload.output_tokens * self.workload.generates
+        return typical if skip_long else self.longest()
 
     def _label_parts(self) -> list[str]:
-        workload = self.workload
-        parts = [f"{workload.input_tokens:,} in", f"{workload.output_tokens:,} out"]
-        if workload.range_ratio:
-            parts.append(f"±{workload.range_ratio * 100:g}%")
-        if self._output_ratio != workload.range_ratio:
-            parts.append(f"output ±{self._output_ratio * 100:g}%")
+        workload, parts = self.workload, self._length_parts()
         if workload.prefix_tokens:
             parts.append(f"{workload.prefixes}×{workload.prefix_tokens:,} shared")
         return [*parts, f"from {self._file_name}"] if workload.text else parts
+
+    def _length_parts(self) -> list[str]:
+        workload = self.workload
+        parts = [f"{workload.input_tokens:,} in", f"{workload.output_tokens:,} out"]
+        parts += self._spread_parts()
+        if self._output_ratio != workload.range_ratio:
+            parts.append(f"output ±{self._output_ratio * 100:g}%")
+        return parts
+
+    def _spread_parts(self) -> list[str]:
+        return [f"±{ratio * 100:g}%"] if (ratio := self.workload.range_ratio) else []
 
     @property
     def _output_ratio(self) -> float:
@@ -67,17 +74,17 @@ class RandomKind(WorkloadKind[Random]):
     def _ranges(self) -> tuple[range, range]:
         """The input and output lengths that can be drawn."""
         return (
-            _around(self.workload.input_tokens, self.workload.range_ratio),
-            _around(self.workload.output_tokens, self._output_ratio),
+            around(self.workload.input_tokens, self.workload.range_ratio),
+            around(self.workload.output_tokens, self._output_ratio),
         )
 
 
-def _around(length: int, ratio: float) -> range:
+def around(length: int, ratio: float) -> range:
     spread = math.ceil(round(length * ratio, 6))  # 100 × 0.07 is a little over 7 as a float.
     return range(max(1, length - spread), length + spread + 1)
 
 
-def _prefixes(workload: Random) -> Iterator[int]:
+def prefix_order(workload: Random) -> Iterator[int]:
     """Use each prefix equally often. A fixed order could line up with round-robin routing."""
     rng, count = random.Random(f"prefixes {workload.seed}"), workload.prefixes
     while True:

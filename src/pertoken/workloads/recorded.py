@@ -9,6 +9,7 @@ from pertoken.request_log.bodies import Body, Message, plain
 from pertoken.request_log.prefixes import SHORTEST, SeenPrefixes
 from pertoken.request_log.reader import Entry
 from pertoken.request_log.summary import Survey, lengths
+from pertoken.spec.workload import Custom, Trace
 from pertoken.workloads.context import Context
 from pertoken.workloads.prompt import Prompt, PromptBuilder
 from pertoken.workloads.synthetic_text import SALT_TOKENS
@@ -26,7 +27,7 @@ class Epoch:
 
     def __init__(self, builder: PromptBuilder, *, templated: bool) -> None:
         self._builder, self._templated = builder, templated
-        self._chat = builder.workload.endpoint == "chat"
+        self._chat = builder.workload.sends_messages
         self._prefixes = SeenPrefixes(steps=4)
 
     def replay(self, entry: Entry, output_tokens: int | None = None) -> Iterator[Prompt]:
@@ -34,6 +35,8 @@ class Epoch:
         builder, body = self._builder, entry.body
         assert body
         builder.tokenizer.prefer_files()
+        if not builder.workload.generates:
+            return self.prompt(Body(body.messages, endpoint=body.endpoint), 0)
         # A logged count is that of all the choices together.
         logged = math.ceil((entry.output_tokens or 0) / body.choices)
         recorded = logged or (body.answer and builder.tokenizer.estimate(body.answer))
@@ -59,7 +62,7 @@ class Epoch:
         reused = builder.run_key is None
         messages = body.messages if reused else self._salted(body.messages)
         wrapped = not (self._chat or body.endpoint) and (self._templated or templated)
-        template = self._template if wrapped else None
+        template = self._template if wrapped and builder.workload.generates else None
         text = template(messages) if template else Body(messages, body.settings).text
         counted = builder.tokenizer.count(text, special=True)
         tokens = builder.tokenizer.estimate(text) if counted is None else counted
@@ -113,15 +116,19 @@ def longest(entries: Iterable[Entry], output_tokens: int | None = None) -> Conte
     return reduce(Context.union, map(needed, entries))
 
 
-def how_sent(found: Survey, output_tokens: int | None = None) -> Iterator[str]:
+def how_sent(found: Survey, workload: Custom | Trace) -> Iterator[str]:
     """What a user could not tell from the file about how its rows are sent."""
-    rows = found.rows_with
+    rows, output_tokens = found.rows_with, getattr(workload, "output_tokens", None)
 
     def some(trait: str) -> str:
         return "every row" if rows[trait] == found.rows else f"{rows[trait]:,} of the rows"
 
+    if not workload.generates:
+        yield "Only the text of each row is sent."
+        return
     if rows["chat"]:
-        yield "The requests are sent to the chat endpoint."
+        endpoint = workload.endpoint if workload.sends_messages else "chat"
+        yield f"The requests are sent to the {endpoint} endpoint."
     if rows["text"] and rows["lengths_only"]:
         yield f"There is no text in {some('lengths_only')}, so made-up words are sent for those."
     if rows["cut_text"]:

@@ -54,6 +54,14 @@ class SyntheticText:
         plain, whole = self._tokenizer.count("A"), self._tokenizer.count("A", special=True)
         return whole - plain if whole and plain else 0
 
+    @cached_property
+    def pair_tokens(self) -> int:
+        """How many it adds to a query and a document. Most models add one more than to a text."""
+        plain, whole = self._tokenizer.count("A"), self._tokenizer.count_pair("A", "A")
+        if plain and whole:
+            return whole - 2 * plain
+        return self.special_tokens + bool(self.special_tokens)
+
     def _words(self, numbers: Sequence[int]) -> str:
         words, size = self._pieces[1], len(self._pieces[1])
         return "".join([words[number % size] for number in numbers])

@@ -18,8 +18,8 @@ SIZE_LIMIT = 256 * files.MIB
 _TEMPLATE_SIZE_LIMIT = 16 * files.MIB
 _TOKENIZER_FILE = "tokenizer.json"
 
-# Its arguments are the text, and whether to add special tokens such as BOS.
-Encoder = Callable[[str, bool], list[int] | None]
+# Its arguments are a text or a pair, and whether to add special tokens such as BOS.
+Encoder = Callable[[str | tuple[str, str], bool], list[int] | None]
 # Turns messages into text for the completions endpoint.
 Template = Callable[[list[Message]], str]
 
@@ -42,6 +42,11 @@ class Tokenizer:
     def count(self, text: str, *, special: bool = False) -> int | None:
         ids = self.encode(text, special=special)
         return None if ids is None else len(ids)
+
+    def count_pair(self, first: str, second: str) -> int | None:
+        """With the special tokens between and around them. Only the model's files can tell."""
+        encoder = self._local or self._downloaded
+        return len(encoder((first, second), True) or ()) if encoder else None
 
     def estimate(self, text: str) -> int:
         """The count, or without a tokenizer an estimate."""
@@ -117,7 +122,7 @@ class Tokenizer:
 
     @cached_property
     def _server(self) -> Encoder | None:
-        def encode(text: str, special: bool) -> list[int] | None:
+        def encode(text: str | tuple[str, str], special: bool) -> list[int] | None:
             vllm = {"prompt": text, "add_special_tokens": special}
             llama_cpp = {"content": text, "add_special": special}
             ids = self._ask("/tokenize", vllm | llama_cpp, "tokens")
@@ -167,7 +172,7 @@ def _load(file: str) -> Encoder:
         text = source.read()
     try:
         loaded = tokenizers.Tokenizer.from_str(text)
-        if hasattr(loaded, "compile"):
+        if compiled := hasattr(loaded, "compile"):
             loaded.truncation = loaded.padding = None
             loaded = loaded.compile()
         else:  # Before tokenizers 1.0.
@@ -175,7 +180,13 @@ def _load(file: str) -> Encoder:
             loaded.no_padding()
     except Exception as error:  # Before 1.0, tokenizers raised only plain Exception.
         raise InputError(f"{file}: not a tokenizer that can be read: {error}") from None
-    return lambda text, special: loaded.encode(text, add_special_tokens=special).ids
+
+    def encode(text: str | tuple[str, str], special: bool) -> list[int]:
+        given = [text] if compiled or isinstance(text, str) else text
+        ids: list[int] = loaded.encode(*given, add_special_tokens=special).ids
+        return ids
+
+    return encode
 
 
 def _compiled(text: str, tokens: dict[str, Any], model: str) -> Template:

@@ -49,15 +49,15 @@ class TraceKind(WorkloadKind[Trace]):
         return self.workload.send != "requests"
 
     def settled(self) -> Trace:
-        workload, rows = self.workload, self._survey.rows_with
+        rows = self._survey.rows_with
+        workload = self._for_messages() if rows["chat"] else self.workload
         if rows["text"]:
             workload = replace(workload, send="requests", prompt_format="text")
-        return replace(workload, endpoint="chat") if rows["chat"] else workload
+        return workload
 
-    @property
-    def note(self) -> str:
-        found = self._survey
-        return " ".join([found.text("The file"), *recorded.how_sent(found)])
+    def _notes(self) -> Iterator[str]:
+        yield self._survey.text("The file")
+        yield from recorded.how_sent(self._survey, self.workload)
 
     def size(self, kv_cache_tokens: int | None = None) -> int | None:
         if self.workload.shuffle:

@@ -29,6 +29,7 @@ from pertoken.cli.bench.values import (
     switch,
     whole,
 )
+from pertoken.cli.bench.workload_endpoint import BACKENDS
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec import limits
 
@@ -37,7 +38,7 @@ _ROUTINGS = ("least_connections", "round_robin", "session")
 _ONLY_IN_VLLM = re.compile(
     r"--(asr|bfcl|blazedit|hf|lora|plot|random-mm|sonnet|spec-bench|speed-bench|timed-trace-label)-"
     r"|--(chat-template-kwargs|config|custom-ensure-client-side-data|enable-multimodal-chat"
-    r"|no-reranker|no-stream|probe-request-rate|profile|random-batch-size|request-id-prefix"
+    r"|no-stream|probe-request-rate|profile|request-id-prefix"
     r"|timeline-itl-thresholds|use-beam-search)$"
 )
 
@@ -64,7 +65,7 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--base-url URL...", "one or several, with or without a path or /v1", nargs="+"),
         flag("--host HOST", "without --base-url", str, "127.0.0.1"),
         flag("--port PORT", "without --base-url", whole(1, 65535), 8000),
-        flag("--backend NAME", "the API", ("openai", "vllm", "openai-chat"), "openai"),
+        flag("--backend NAME", "the API", tuple(BACKENDS), "openai"),
         flag("--endpoint PATH", "[/v1/completions, or /v1/chat/completions for openai-chat]"),
         flag("--header KEY=VALUE...", "for every request; the key is OPENAI_API_KEY", PAIR),
         flag("--insecure", "accept any certificate"),

@@ -1,19 +1,23 @@
 """What the flags of `pertoken bench` mean as a workload."""
 
+import math
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pertoken import workloads
 from pertoken.cli.bench.values import Unstated, stated
+from pertoken.cli.bench.workload_endpoint import stated_endpoint
 from pertoken.cli.bench.workload_flags import SAMPLING
 from pertoken.errors import InputError
-from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
+from pertoken.spec.workload import Custom, Endpoint, Random, Sessions, ShareGpt, Trace, Workload
 from pertoken.workloads import traces
 from pertoken.workloads.datasets import CustomKind
 
 _VLLM_BLOCK_TOKENS = 16
-_SYNTHETIC = ("random", "prefix_repetition")
+_RANDOM = ("random", "random-rerank")
+_SYNTHETIC = (*_RANDOM, "prefix_repetition")
 TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
 # These are sent whole unless a count is given. vLLM has none of them.
 WHOLE = ("mooncake", "azure", "trace", "sessions")
@@ -25,7 +29,9 @@ _SESSION_FLAGS = (
 
 def workload(flags: Namespace) -> Workload:
     _check_dataset(flags)
-    given = _workload(flags, chat=False)
+    endpoint = stated_endpoint(flags)
+    flags = _for_endpoint(flags, endpoint)
+    given = _workload(flags, endpoint or "completions")
     # A file that is missing is reported later, with the workload's other faults.
     if not (flags.dataset_path and Path(flags.dataset_path).is_file()):
         return given
@@ -34,14 +40,53 @@ def workload(flags: Namespace) -> Workload:
         flags = Namespace(**vars(flags) | {"ignore_eos": flags.ignore_eos or False})
         if isinstance(flags.custom_output_len, Unstated):
             flags.custom_output_len = -1
-    chat = workloads.kind(given).settled().endpoint == "chat"
-    return workloads.kind(_workload(flags, chat)).settled()
+    needed = workloads.kind(given).settled().endpoint
+    if endpoint and endpoint != needed:
+        raise InputError(
+            "the rows are chat requests; give --endpoint /v1/chat/completions, or none"
+        )
+    return workloads.kind(_workload(flags, needed)).settled()
 
 
-def _workload(flags: Namespace, chat: bool) -> Workload:
-    name, path, common = flags.dataset_name, flags.dataset_path, _common(flags, chat)
+def requests_for(flags: Namespace, prompts: int) -> int:
+    """As in vLLM, --num-prompts counts the texts of all batches. Here the last batch is full."""
+    query = flags.no_reranker and flags.random_batch_size > 1
+    return max(1, math.ceil((prompts - query) / (flags.random_batch_size - query)))
+
+
+def _for_endpoint(flags: Namespace, endpoint: Endpoint | None) -> Namespace:
+    """The flags without those about replies, if the endpoint generates none."""
+    if flags.dataset_name == "random-rerank" and endpoint != "rerank":
+        raise InputError("--dataset-name random-rerank needs --backend vllm-rerank")
+    if endpoint not in ("embeddings", "rerank"):
+        if zero := [key for key in ("output_len", "random_output_len") if vars(flags)[key] == 0]:
+            raise InputError(f"{_spelled(zero[:1])} must be at least 1, but for embeddings")
+        return flags
+    about_replies = [key for key in vars(flags) if key.endswith("output_len")]
+    unused = _given(flags, *about_replies, "ignore_eos", "logprobs", *SAMPLING)
+    _ignore(unused, f"the {endpoint} endpoint generates no tokens")
+    return Namespace(**vars(flags) | dict.fromkeys([*about_replies, *unused]))
+
+
+def _given(flags: Namespace, *keys: str) -> list[str]:
+    return [key for key in keys if not isinstance(getattr(flags, key), Unstated | None)]
+
+
+def _spelled(keys: list[str]) -> str:
+    return ", ".join(f"--{key.replace('_', '-')}" for key in keys)
+
+
+def _ignore(keys: list[str], reason: str) -> None:
+    """vLLM ignores these flags too, so a script that has them must still run."""
+    if keys:
+        print(f"Ignoring {_spelled(keys)}, because {reason}.", file=sys.stderr)
+
+
+def _workload(flags: Namespace, endpoint: Endpoint) -> Workload:
+    name, path, common = flags.dataset_name, flags.dataset_path, _common(flags, endpoint)
     if name in _SYNTHETIC:
-        lengths = _random(flags) if name == "random" else _repetition(flags)
+        lengths = _random(flags) if name in _RANDOM else _repetition(flags)
+        lengths |= {"batch_size": flags.random_batch_size, "reranker": not flags.no_reranker}
         return Random(text=flags.random_text, **lengths, **common)
     if name in ("custom", *TRACES):
         common["columns"] = dict(flags.dataset_columns)
@@ -51,7 +96,7 @@ def _workload(flags: Namespace, chat: bool) -> Workload:
         output = flags.output_len or flags.sharegpt_output_len
         return ShareGpt(path=path, output_tokens=output, **common)
     if name == "custom":
-        output = flags.output_len or max(flags.custom_output_len, 0) or None
+        output = flags.output_len or max(int(flags.custom_output_len or 0), 0) or None
         template = not flags.skip_chat_template
         return Custom(path=path, output_tokens=output, chat_template=template, **common)
     if name == "sessions":
@@ -69,43 +114,37 @@ def _check_dataset(flags: Namespace) -> None:
         raise InputError(f"--dataset-name {name} needs a --dataset-path")
     if name not in _SYNTHETIC and flags.random_text:
         raise InputError("--random-text needs --dataset-name random")
+    if name not in _SYNTHETIC and (flags.random_batch_size > 1 or flags.no_reranker):
+        raise InputError("--random-batch-size and --no-reranker need random prompts")
     if name not in ("custom", *TRACES) and flags.dataset_columns:
         raise InputError("--dataset-columns needs --dataset-name trace or custom")
     if name not in TRACES and flags.self_timed is not None:
         raise InputError(f"--self-timed needs a trace: --dataset-name {', '.join(TRACES)}")
     if name != "sessions" and (stray := [key for key in _SESSION_FLAGS if getattr(flags, key)]):
-        raise InputError(f"--{stray[0].replace('_', '-')} needs --dataset-name sessions")
+        raise InputError(f"{_spelled(stray[:1])} needs --dataset-name sessions")
     if flags.users and flags.working_set:
         raise InputError("--working-set decides the number of users; leave out --users")
 
 
-def _common(flags: Namespace, chat_rows: bool) -> dict[str, Any]:
-    name, path = flags.dataset_name, (flags.endpoint or "").partition("?")[0].rstrip("/")
-    chat = path.endswith("chat/completions")
-    if flags.backend == "openai-chat" and path.endswith("/completions") and not chat:
-        raise InputError("--backend openai-chat needs --endpoint /v1/chat/completions, or none")
-    if chat_rows and path.endswith("/completions") and not chat:
-        raise InputError(
-            "the rows are chat requests; give --endpoint /v1/chat/completions, or none"
-        )
-    chat = chat or chat_rows or flags.backend == "openai-chat"
+def _common(flags: Namespace, endpoint: Endpoint) -> dict[str, Any]:
+    name = flags.dataset_name
     full_length = name not in ("prefix_repetition", "sharegpt", "custom", "burstgpt")
     ignore_eos = full_length if flags.ignore_eos is None else flags.ignore_eos
-    ids = name == "timed_trace" and not chat
+    ids = name == "timed_trace" and endpoint == "completions"
     return {
-        "endpoint": "chat" if chat else "completions",
+        "endpoint": endpoint,
         "seed": flags.seed,
-        "ignore_eos": ignore_eos,
+        "ignore_eos": ignore_eos and endpoint not in ("embeddings", "rerank"),
         "prompt_format": flags.prompt_format or ("token_ids" if ids else "text"),
         "reuse_prompts": flags.reuse_prompts,
-        "extra_body": _body(flags, chat, ignore_eos),
+        "extra_body": _body(flags, endpoint == "completions", ignore_eos),
     }
 
 
-def _body(flags: Namespace, chat: bool, ignore_eos: bool) -> dict[str, Any]:
-    body = {} if chat else stated(logprobs=flags.logprobs)
+def _body(flags: Namespace, completions: bool, ignore_eos: bool) -> dict[str, Any]:
+    body = stated(logprobs=flags.logprobs) if completions else {}
     # vLLM's client always sends this. The load generator adds it only together with ignore_eos.
-    if not (chat or ignore_eos) and flags.ignore_eos is None:
+    if completions and not ignore_eos and flags.ignore_eos is None:
         body["repetition_penalty"] = 1.0
     body |= stated(**{key: getattr(flags, key) for key in SAMPLING})
     return body | (flags.extra_body or {})
@@ -115,7 +154,7 @@ def _random(flags: Namespace) -> dict[str, Any]:
     ratio, output_ratio = flags.random_range_ratio
     return {
         "input_tokens": flags.input_len or flags.random_input_len,
-        "output_tokens": flags.output_len or flags.random_output_len,
+        **_output(flags.output_len or flags.random_output_len),
         "range_ratio": ratio,
         "output_range_ratio": None if output_ratio == ratio else output_ratio,
         "prefix_tokens": flags.random_prefix_len,
@@ -125,10 +164,14 @@ def _random(flags: Namespace) -> dict[str, Any]:
 def _repetition(flags: Namespace) -> dict[str, Any]:
     return {
         "input_tokens": flags.prefix_repetition_suffix_len,
-        "output_tokens": flags.output_len or flags.prefix_repetition_output_len,
+        **_output(flags.output_len or flags.prefix_repetition_output_len),
         "prefix_tokens": flags.prefix_repetition_prefix_len,
         "prefixes": flags.prefix_repetition_num_prefixes,
     }
+
+
+def _output(tokens: int | None) -> dict[str, Any]:
+    return {"output_tokens": int(tokens)} if tokens else {}
 
 
 def _trace(flags: Namespace) -> dict[str, Any]:

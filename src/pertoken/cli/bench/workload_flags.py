@@ -22,13 +22,16 @@ from pertoken.cli.bench.values import (
     switch,
     whole,
 )
+from pertoken.spec.workload import MOST_BATCH
 
+# Scripts for embeddings ask for 0 tokens out.
+LENGTH_OR_NONE = EXTRA_LENGTH
 SAMPLING = ("temperature", "top_p", "min_p", "top_k") + tuple(  # noqa: RUF005
     f"{name}_penalty" for name in ("frequency", "presence", "repetition")
 )
 _DATASETS = (
     *("random", "prefix_repetition", "sharegpt", "custom", "burstgpt", "timed_trace"),
-    *("mooncake", "azure", "trace", "sessions"),
+    *("random-rerank", "mooncake", "azure", "trace", "sessions"),
 )
 
 
@@ -39,7 +42,7 @@ def _ratios(text: str) -> tuple[float, float]:
 
 _RATIOS = reader(
     _ratios,
-    lambda pair: all(0 <= ratio < 1 for ratio in pair),
+    lambda pair: all(0 <= ratio <= 1 for ratio in pair),
     'a ratio from 0 to under 1, or two like {"input": 0.3, "output": 0.5}',
 )
 
@@ -59,16 +62,23 @@ GROUPS: dict[str, list[Flag]] = {
             dest="prompt_format",
         ),
         flag("--input-len N", "for random and sessions; wins over their own flags", LENGTH),
-        flag("--output-len N", "for all but traces; wins over their own flags", LENGTH),
+        flag("--output-len N", "for all but traces; wins over their own flags", LENGTH_OR_NONE),
         flag("--random-input-len N", "tokens in", LENGTH, 1024),
-        flag("--random-output-len N", "tokens out", LENGTH, 128),
+        flag("--random-output-len N", "tokens out", LENGTH_OR_NONE, Unstated(128)),
         flag("--random-range-ratio R", "draw each length L from L × (1 ± R)", _RATIOS, "0"),
         flag("--random-prefix-len N", "shared tokens, on top of the input", EXTRA_LENGTH, 0),
         flag("--random-text FILE", "cut the prompts from this text"),
+        flag(
+            "--random-batch-size N",
+            "texts to embed, or documents to rerank, in a request; --num-prompts counts these",
+            whole(1, MOST_BATCH),
+            1,
+        ),
+        flag("--no-reranker", "the model embeds the query and the documents apart"),
         flag("--prefix-repetition-prefix-len N", "shared tokens", EXTRA_LENGTH, 256),
         flag("--prefix-repetition-suffix-len N", "own tokens", LENGTH, 256),
         flag("--prefix-repetition-num-prefixes N", "prefixes", whole(1, 10**6), 10),
-        flag("--prefix-repetition-output-len N", "tokens out", LENGTH, 128),
+        flag("--prefix-repetition-output-len N", "tokens out", LENGTH, Unstated(128)),
         flag("--sharegpt-output-len N", "tokens out [as many as the recorded reply]", LENGTH),
         flag(
             "--custom-output-len N",
