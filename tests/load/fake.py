@@ -188,7 +188,7 @@ class FakeServer:
         return Call(self, sock, connection, method, path, headers, raw)
 
     def _answer(self, call):
-        if "stream" not in call.body:
+        if call.body.keys().isdisjoint({"stream", "input", "query"}):
             self.other(call)
             return call.keep_open
         call.enter()

@@ -9,15 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pertoken.load.completion import Completion
 from pertoken.load.response import HttpResponse
 
 WIRE = sorted((Path(__file__).parents[1] / "data/wire").glob("*/*.http"))
 OK = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
 
 
-def read(*pieces, max_tokens=100):
+def read(*pieces):
     """The nth piece comes at second n. Then the server closes."""
-    reply = HttpResponse(100, max_tokens)
+    reply = HttpResponse(100, Completion())
     for at, piece in enumerate(pieces, 1):
         if piece and not reply.ended:
             reply.feed([(piece, at)])

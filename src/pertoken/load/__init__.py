@@ -48,7 +48,7 @@ def generate(
     if jobs:
         return run_shard(jobs[0], record, stop, begin, on_snapshot)
     idle_at = max(begin(), time.monotonic()) - job.origin
-    return ClientFacts(started=idle_at, ended=idle_at, kernel_timestamps=True)
+    return ClientFacts(started=idle_at, ended=idle_at, kernel_timestamps=True, workers=0)
 
 
 def _shards(job: Job) -> list[Job]:

@@ -11,9 +11,13 @@ from pertoken.errors import InputError
 from pertoken.http_client import Access
 from pertoken.load.job import Target
 from pertoken.redact import HIDDEN
+from pertoken.spec.workload import ROUTES
 
 _PORTS = {"http": 80, "https": 443}
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_ROUTE = re.compile(f"({'|'.join(ROUTES.values())})$")
+# As in /v1, /v1/openai or /v1beta/openai.
+_VERSION = re.compile(r"/v\d+(alpha|beta)?\d*(/|$)")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
@@ -21,8 +25,10 @@ class Address(Struct, frozen=True, kw_only=True):
     scheme: str
     host: str
     port: int
-    # The URL's path, without a trailing slash.
+    # The URL's path, without an endpoint's route or a trailing slash.
     base: str
+    # The path to which routes such as /models and /chat/completions are appended.
+    api: str
     query: str = ""
     # "user:password", where the URL has them.
     login: str | None = None
@@ -39,8 +45,14 @@ class Address(Struct, frozen=True, kw_only=True):
     def path(self, endpoint: str) -> str:
         endpoint = "/" + endpoint.lstrip("/")
         base = self.base.removesuffix("/v1") if endpoint.startswith("/v1/") else self.base
-        query = f"{'&' if '?' in endpoint else '?'}{self.query}" if self.query else ""
-        return quote(base + endpoint + query, safe="%/:?=&@+,;")
+        return self._with_query(base + endpoint)
+
+    def api_path(self, route: str) -> str:
+        return self._with_query(self.api + route)
+
+    def _with_query(self, path: str) -> str:
+        query = f"{'&' if '?' in path else '?'}{self.query}" if self.query else ""
+        return quote(path + query, safe="%/:?=&@+,;")
 
 
 def parse_url(url: str) -> Address:
@@ -62,11 +74,14 @@ def parse_url(url: str) -> Address:
             f'"{public}" is not a server\'s URL; '
             "write it like http://127.0.0.1:8000 or https://[::1]:8443/v1"
         ) from None
+    path = parts.path.rstrip("/")
+    base = _ROUTE.sub("", path)
     return Address(
         scheme=parts.scheme,
         host=host,
         port=port,
-        base=re.sub(r"(?<=/v1)(/chat)?/completions$", "", parts.path.rstrip("/")),
+        base=base,
+        api=base if base != path or _VERSION.search(base) else f"{base}/v1",
         query=parts.query,
         login=parts.username and unquote(f"{parts.username}:{parts.password or ''}"),
     )
@@ -80,7 +95,10 @@ def headers(target: Target, address: Address) -> dict[str, str]:
     elif target.api_key:
         found["authorization"] = f"Bearer {target.api_key.strip()}"
     found |= {name.strip().lower(): value.strip() for name, value in target.headers.items()}
-    for name, value in found.items():
+    own_id = {"x-request-id": target.request_id_prefix} if target.request_id_prefix else {}
+    if own_id.keys() & found.keys():
+        raise InputError("give a header x-request-id or a --request-id-prefix, not both")
+    for name, value in (found | own_id).items():
         if not _HEADER_NAME.fullmatch(name):
             raise InputError("a header's name cannot contain a space or colon; write NAME=VALUE")
         if not (value.isascii() and value.replace("\t", " ").isprintable()):

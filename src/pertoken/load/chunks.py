@@ -9,7 +9,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
-_Tokens = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+# The finish reasons of a request that the server gave up.
+ABORTED = ("abort", "error")
+Tokens = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class Delta(Struct, gc=False):
@@ -41,16 +43,32 @@ class Choice(Struct, gc=False):
     # A server that does not stream sends this in place of `delta`.
     message: Delta | None = None
     finish_reason: str | None = None
+    index: int | None = None
 
 
 class PromptDetails(Struct, gc=False):
-    cached_tokens: _Tokens | None = None
+    cached_tokens: Tokens | None = None
+
+
+class CompletionDetails(Struct, gc=False):
+    reasoning_tokens: Tokens | None = None
 
 
 class Usage(Struct, gc=False):
-    prompt_tokens: _Tokens | None = None
-    completion_tokens: _Tokens | None = None
+    prompt_tokens: Tokens | None = None
+    completion_tokens: Tokens | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
+    total_tokens: Tokens | None = None
+
+    @property
+    def output_tokens(self) -> int:
+        """With the reasoning, which some servers count apart. It is 0 if they did not count."""
+        completion, details = self.completion_tokens or 0, self.completion_tokens_details
+        reasoning = (details and details.reasoning_tokens) or 0
+        in_all = (self.prompt_tokens or 0) + completion + reasoning
+        apart = reasoning > completion or self.total_tokens == in_all
+        return completion + reasoning * apart
 
 
 class Chunk(Struct, gc=False):
@@ -88,7 +106,7 @@ class _PlainChunk(Struct, gc=False):
     message: None = None
 
 
-decode = msgspec.json.Decoder(Chunk).decode
+decode = msgspec.json.Decoder(Chunk, strict=False).decode
 _decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 
 
@@ -105,12 +123,19 @@ def plain_texts(payloads: Iterable[bytes]) -> tuple[list[str], Usage | None]:
     return texts, usage
 
 
-def decode_leniently(data: bytes) -> Chunk | None:
-    """Accept what servers send and `decode` refuses: half a character, NaN, or 5.0 for 5."""
+def repaired(data: bytes) -> bytes:
+    """Mend what servers send and a strict decoder refuses: half a character, NaN, or 5.0 for 5."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
     try:
-        return msgspec.convert(json.loads(data.decode(errors="replace")), Chunk, strict=False)
-    except (ValueError, RecursionError, msgspec.ValidationError):
-        return None
+        found = json.loads(
+            data.decode(errors="replace"), parse_float=number, parse_constant=lambda _: None
+        )
+    except ValueError:
+        return data
+    return json.dumps(found, ensure_ascii=False).encode(errors="replace")
 
 
 def error_message(data: bytes) -> str:
@@ -120,7 +145,7 @@ def error_message(data: bytes) -> str:
         found = json.loads(text)
     except (ValueError, RecursionError):
         return text
-    for key in ("error", "detail", "message"):
+    for key in ("response", "error", "detail", "message"):
         if isinstance(found, dict) and found.get(key):
             found = found[key]
     return found if isinstance(found, str) else text

@@ -71,6 +71,7 @@ def combine_facts(parts: Sequence[ClientFacts]) -> ClientFacts:
         kernel_timestamps=all(part.kernel_timestamps for part in parts),
         reconnects=sum(part.reconnects for part in parts),
         skipped_rows=sum(part.skipped_rows for part in parts),
+        workers=sum(part.workers for part in parts),
     )
 
 

@@ -1,7 +1,8 @@
 """Collects a streamed completion: its text, its tokens' arrival times, and how it ended."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise, repeat
 
 from pertoken.load import chunks
@@ -9,15 +10,18 @@ from pertoken.load.chunks import Choice, Chunk, Usage
 from pertoken.load.sse import Event
 from pertoken.records.request import Failure
 
-_ABORTED = ("abort", "error")
 # No engine takes a step in less time.
 _SHORTEST_STEP = 0.001
 
 
 class Completion:
-    """All times are from time.monotonic()."""
+    """`room` is how many bytes its tokens may take. All times are from time.monotonic()."""
 
-    def __init__(self) -> None:
+    # Whether it may come as server-sent events, and whether plain chunks may take the fast path.
+    streams = plain = True
+
+    def __init__(self, room: int = 0) -> None:
+        self.room = room
         # When each chunk with a token arrived.
         self.times = array("d")
         self.first_visible: float | None = None
@@ -29,6 +33,9 @@ class Completion:
         self.done: float | None = None
         self.failure: Failure | None = None
         self.error: str | None = None
+        self._reasoning_chunks = 0
+        # The positions in `times` of the chunks that had no text.
+        self._empty: list[int] = []
         self._empty_finish: float | None = None
 
     @property
@@ -39,14 +46,33 @@ class Completion:
     def last(self) -> float | None:
         return self.times[-1] if self.times else None
 
+    @property
+    def choices(self) -> int:
+        return 1
+
+    @property
+    def timed(self) -> Sequence[float]:
+        """The arrival times of one choice's chunks."""
+        return self.times
+
     def gaps_us(self) -> list[int]:
         """The inter-token latencies in microseconds. Two chunks in one read have a gap of 0."""
-        return [int((b - a) * 1e6 + 0.5) if b > a else 0 for a, b in pairwise(self.times)]
+        return [int((b - a) * 1e6 + 0.5) if b > a else 0 for a, b in pairwise(self.timed)]
+
+    def uncounted_tokens(self, count: Callable[[str], int | None]) -> int:
+        """The tokens that it streamed and the server's usage leaves out: all, or the reasoning."""
+        if not (counted := self.usage.output_tokens):
+            return max(count((self.hidden_text + self.text).decode()) or 0, len(self.times))
+        reasoning = self._reasoning_chunks
+        # A parser may split a token in two, so a few chunks too many prove nothing.
+        if reasoning and counted < len(self.times) - reasoning / 2:
+            return max(count(self.hidden_text.decode()) or 0, reasoning)
+        return 0
 
     def add(self, events: Iterable[Event]) -> None:
         for name, data, at in events:
             try:
-                chunk: Chunk | None = chunks.decode(data)
+                chunk: Chunk | None = self._decode(data)
             except chunks.DECODE_ERRORS:
                 chunk = self._decode_irregular(name, data, at)
             if name == b"error" or (chunk and chunk.is_error()):
@@ -58,7 +84,7 @@ class Completion:
             if chunk.usage:
                 self.usage = chunk.usage
             if chunk.choices:
-                self._add_choice(chunk.choices[0], at)
+                self._add_choices(chunk.choices, at)
 
     def add_payloads(self, payloads: list[bytes], times: list[float]) -> None:
         """Like `add`, for the data of unnamed events. It has a fast path for plain text chunks."""
@@ -68,10 +94,11 @@ class Completion:
             done += 1
         if self.failure:
             return
-        texts, usage = chunks.plain_texts(payloads[done:])
-        self.text += "".join(texts).encode()
-        self.usage = usage or self.usage
-        self.times.fromlist(times[done : (done := done + len(texts))])
+        if self.plain:
+            texts, usage = chunks.plain_texts(payloads[done:])
+            self.text += "".join(texts).encode()
+            self.usage = usage or self.usage
+            self.times.fromlist(times[done : (done := done + len(texts))])
         self.add(zip(repeat(b""), payloads[done:], times[done:]))
 
     def fail(self, failure: Failure, error: str) -> None:
@@ -80,42 +107,62 @@ class Completion:
             self.failure, self.error = failure, error
 
     def close(self) -> None:
+        self._drop_surplus_empty_chunks()
         if self._empty_finish is not None and self._finish_held_token(self._empty_finish):
             self.times.append(self._empty_finish)
         if self.finish_reason is None:
             self.fail("truncated", "the reply ended before a finish reason")
-        elif self.finish_reason in _ABORTED:
+        elif self.finish_reason in chunks.ABORTED:
             self.fail("server", f'the server gave the finish reason "{self.finish_reason}"')
+
+    def _decode(self, data: bytes) -> Chunk:
+        return chunks.decode(data)
 
     def _decode_irregular(self, name: bytes, data: bytes, at: float) -> Chunk | None:
         if data.strip() == b"[DONE]":
             self.done = at
             return None
-        chunk = chunks.decode_leniently(data)
+        chunk = None
+        with suppress(*chunks.DECODE_ERRORS):
+            chunk = self._decode(chunks.repaired(data))
         if chunk is None and data.strip() and name in (b"", b"message"):
-            self.fail("protocol", f"an event is not a completion: {data.decode(errors='replace')}")
+            what = "an event is not a completion" if self.streams else "the reply has no results"
+            self.fail("protocol", f"{what}: {data.decode(errors='replace')}")
         return chunk
 
-    def _add_choice(self, choice: Choice, at: float) -> None:
+    def _add_choices(self, choices: list[Choice], at: float) -> None:
+        self._add_text(choices[0], at)
+        self.finish_reason = choices[0].finish_reason or self.finish_reason
+
+    def _add_text(self, choice: Choice, at: float, *, visible: bool = True) -> None:
         text, hidden = choice.text, None
         if delta := choice.delta or choice.message:
             text, hidden = delta.content, delta.hidden_text()
+            self._reasoning_chunks += bool(delta.reasoning or delta.reasoning_content)
             if delta.role and not text:
                 text = None
         if text:
-            self.text += text.encode("utf-8", "replace")
+            (self.text if visible else self.hidden_text).extend(text.encode("utf-8", "replace"))
             if self.first_visible is None:
                 self.first_visible = at
         if hidden:
             self.hidden_text += hidden.encode("utf-8", "replace")
         if text or hidden is not None:
             self.times.append(at)
+        elif self.finish_reason:
+            return  # An empty chunk after the end only carries the usage, or keeps the line open.
         elif choice.finish_reason:
             self._empty_finish = at if text is not None or not self.times else None
         elif text is not None:
+            self._empty.append(len(self.times))
             self.times.append(at)  # A special token, or a part of a character.
-        if choice.finish_reason:
-            self.finish_reason = choice.finish_reason
+
+    def _drop_surplus_empty_chunks(self) -> None:
+        """If there are more chunks than tokens, the first empty ones were no tokens."""
+        counted = self.usage.output_tokens
+        surplus = set(self._empty[: max(0, len(self.times) - counted)]) if counted else None
+        if surplus:
+            self.times = array("d", (at for n, at in enumerate(self.times) if n not in surplus))
 
     def _finish_held_token(self, at: float) -> bool:
         """Whether an empty last chunk was a token. vLLM's is the EOS token; llama.cpp's is none."""

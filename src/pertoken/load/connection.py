@@ -26,6 +26,9 @@ _RACE_SECONDS = 1.0
 _LONG_IDLE = 1.0
 # llama.cpp promises to keep a connection, and closes it within this time of a stream's end.
 _LATE_CLOSE = 0.25
+# A long body is sent in pieces of this size, so that it is never copied or encrypted whole.
+_PIECE_BYTES = 1 << 16
+_NOTHING = memoryview(b"")
 
 
 class Upstream:
@@ -60,7 +63,8 @@ class RoundTrip:
     """One HTTP request and its response."""
 
     server: Upstream
-    data: bytes
+    head: bytes
+    body: bytes
     response: HttpResponse
     # The time just before its first byte was sent. Until then, when it began to wait to connect.
     sent: float
@@ -84,7 +88,8 @@ class Connection:
         self.reads: list[Read] = []
         self._poller = poller
         self._connected = False
-        self._outgoing = memoryview(b"")
+        # The bytes that the socket has not taken yet, and the part of the body that follows them.
+        self._outgoing = self._rest = _NOTHING
         self._events = READ | WRITE
         self._socket = socket.socket(server.family)
         self.fd, self.receive = self._socket.fileno(), self._socket.recvmsg_into
@@ -98,7 +103,7 @@ class Connection:
 
     @property
     def all_sent(self) -> bool:
-        return not self._outgoing
+        return not (self._outgoing or self._rest)
 
     def assign(self, trip: RoundTrip) -> None:
         self.trip = trip
@@ -174,10 +179,16 @@ class Connection:
     def _send_request(self) -> None:
         self.ready = True
         if trip := self.trip:
-            data = self.tls.encrypt(trip.data) if self.tls else trip.data
+            self._rest = memoryview(trip.body)
+            data = self._next_piece(trip.head)
             if (now := time.monotonic()) - trip.sent < _SLOW_CONNECTION:
                 trip.sent = now
             self._write(data)
+
+    def _next_piece(self, head: bytes = b"") -> bytes:
+        data = head + self._rest[:_PIECE_BYTES]
+        self._rest = self._rest[_PIECE_BYTES:] or _NOTHING  # An empty slice would keep the body.
+        return self.tls.encrypt(data) if self.tls else data
 
     def _write(self, data: bytes) -> None:
         self._outgoing = memoryview(bytes(self._outgoing) + data if self._outgoing else data)
@@ -185,13 +196,14 @@ class Connection:
 
     def _flush(self) -> None:
         try:
-            if self._outgoing:
-                self._outgoing = self._outgoing[self._socket.send(self._outgoing) :]
+            while self._outgoing:
+                unsent = self._outgoing[self._socket.send(self._outgoing) :]
+                self._outgoing = unsent or memoryview(self._next_piece() if self._rest else b"")
         except BlockingIOError:
             pass
         except OSError as error:
             # The next reads report the failure, after any response that explains it.
-            self.error, self._outgoing = error, memoryview(b"")
+            self.error, self._outgoing, self._rest = error, _NOTHING, _NOTHING
         if (events := READ | WRITE if self._outgoing else READ) != self._events:
             self._poller.modify(self.fd, events)
             self._events = events

@@ -7,9 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from pertoken.load.completion import Completion
 from pertoken.load.connection import RoundTrip, Upstream
 from pertoken.load.job import Job
-from pertoken.load.request import PreparedRequest, encode_request, request_head
+from pertoken.load.request import PreparedRequest, own_headers, request_head
 from pertoken.load.response import HttpResponse
 from pertoken.load.schedule import RequestQueue
 from pertoken.load.steady import SteadyControl
@@ -151,6 +152,7 @@ class Dispatcher:
         if self._queue_for_decode(request, trip):
             return
         assert response.ended
+        request.body = trip.body = b""  # Its record may be built much later.
         if self._slots:
             refused = by_clock and response.completion.failure == "connect"
             self._freed.append(response.settled + (_PAUSE_AFTER_REFUSAL if refused else 0))
@@ -191,16 +193,17 @@ class Dispatcher:
         return math.inf
 
     def _start(self, request: PreparedRequest) -> None:
-        if request.prefill_body:
-            self._send(self._prefill, request, request.prefill_body)
+        if request.prefill:
+            self._send(self._prefill, request, *request.prefill)
         else:
-            self._send(self._decode, request, request.body)
+            self._send(self._decode, request, request.body, request.completion)
 
-    def _send(self, balancer: Balancer, request: PreparedRequest, body: bytes) -> None:
+    def _send(
+        self, balancer: Balancer, request: PreparedRequest, body: bytes, completion: Completion
+    ) -> None:
         server = balancer.choose(request.prompt.session)
-        data = encode_request(balancer.heads[server], body, request.prompt.session)
-        response = HttpResponse(len(body), request.max_tokens)
-        trip = RoundTrip(server, data, response, time.monotonic())
+        head = balancer.heads[server] + own_headers(request, body)
+        trip = RoundTrip(server, head, body, HttpResponse(len(body), completion), time.monotonic())
         self._requests[trip] = request
         self.transport.send(trip)
         if self._job.load.paced:
@@ -211,7 +214,7 @@ class Dispatcher:
         """Send prefilled requests to decode servers, and return when the next one is due."""
         while self._prefilled and self._prefilled[0][0] <= time.monotonic():
             request = self._prefilled.popleft()[1]
-            self._send(self._decode, request, request.body)
+            self._send(self._decode, request, request.body, request.completion)
         return self._prefilled[0][0] if self._prefilled else math.inf
 
     def _is_prefilled(self, trip: RoundTrip) -> bool:

@@ -19,8 +19,10 @@ class Target(Struct, frozen=True, kw_only=True):
     api_key: str | None = None
     insecure: bool = False
     ca_file: str | None = None
-    # The default is /v1/completions or /v1/chat/completions, as the workload says.
+    # The path after the URL. The default is that of the workload's endpoint.
     endpoint: str | None = None
+    # A measured request's x-request-id is this and its number.
+    request_id_prefix: str | None = None
     routing: Routing = "least_connections"
     # With prefill/decode disaggregation, a prompt goes to one of these for one token, and to one
     # of `urls` after `handoff` seconds.

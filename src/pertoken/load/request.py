@@ -2,86 +2,69 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
+from msgspec.structs import replace
 
+from pertoken.load import bodies
 from pertoken.load.address import Address, headers
 from pertoken.load.chunks import PromptDetails, Usage
 from pertoken.load.completion import Completion
 from pertoken.load.connection import RoundTrip
 from pertoken.load.job import Job, Target
+from pertoken.load.replies import reader_for
 from pertoken.records.request import Request
 from pertoken.redact import scrub
-from pertoken.request_log.bodies import LENGTH_KEYS
+from pertoken.spec.workload import ROUTES
 from pertoken.workloads.prompt import Prompt
 from pertoken.workloads.tokenizer import Tokenizer
 
-_ENDPOINTS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 _LONGEST_TEXT = 500
 
 
 @dataclass(slots=True)
 class PreparedRequest:
+    # Its content is dropped, since the body holds it.
     prompt: Prompt
     body: bytes
-    max_tokens: int
+    # What collects the reply.
+    completion: Completion
+    max_tokens: int | None
     ignores_eos: bool
     # When to send it, in seconds from the start of the load, and as a time.monotonic().
     due: float = 0.0
     planned: float | None = None
     index: int = 0
-    # With prefill/decode disaggregation: the one-token request for a prefill server, and when
-    # that was sent.
-    prefill_body: bytes | None = None
+    # Its x-request-id header.
+    id: str | None = None
+    # With prefill/decode disaggregation: the one-token request for a prefill server, what collects
+    # its reply, and when it was sent.
+    prefill: tuple[bytes, Completion] | None = None
     prefill_sent: float | None = None
 
 
-def endpoint(job: Job) -> str:
-    return job.target.endpoint or _ENDPOINTS[job.workload.endpoint]
-
-
-def request_body(job: Job, prompt: Prompt) -> dict[str, Any]:
-    workload = job.workload
-    chat, own = workload.endpoint == "chat", prompt.settings or {}
-    forced = workload.ignore_eos and prompt.forced
-    # A recorded request keeps its own spelling of the limit, since some servers know only one.
-    limits = [key for key in LENGTH_KEYS if key in own] or [LENGTH_KEYS[chat]]
-    # A warm-up shortens replies, and a server refuses a minimum above the limit.
-    if isinstance(least := own.get("min_tokens"), int) and least > prompt.output_tokens:
-        limits.append("min_tokens")
-    return {
-        "model": job.target.model,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **({"ignore_eos": True} if forced else {}),
-        # As in vLLM's own client: a model's default penalty would slow every decode step. A server
-        # that refuses ignore_eos refuses this key too.
-        **({"repetition_penalty": 1.0} if forced and not chat else {}),
-        **own,
-        **dict.fromkeys(limits, prompt.output_tokens),
-        "messages" if chat else "prompt": prompt.content,
-        **workload.extra_body,
-    }
+def request_path(job: Job, address: Address) -> str:
+    own = job.target.endpoint
+    return address.path(own) if own else address.api_path(ROUTES[job.workload.endpoint])
 
 
 def prepare(job: Job, prompt: Prompt, due: float = 0.0) -> PreparedRequest:
-    fields = request_body(job, prompt)
-    lengths = [fields[key] for key in LENGTH_KEYS if isinstance(fields.get(key), int)]
+    fields = bodies.request_body(job, prompt)
+    limit = bodies.output_limit(fields)
+
+    def encoded(body: bodies.Body) -> tuple[bytes, Completion]:
+        reader = reader_for(job.workload.endpoint, body, limit or prompt.output_tokens)
+        return msgspec.json.encode(body), reader
+
     return PreparedRequest(
-        prompt=prompt,
-        body=msgspec.json.encode(fields),
-        max_tokens=lengths[-1] if lengths else prompt.output_tokens,
+        replace(prompt, content=""),
+        *encoded(fields),
+        max_tokens=limit,
         ignores_eos=fields.get("ignore_eos") is True,
         due=due,
-        prefill_body=_for_one_token(fields) if job.target.prefill_urls else None,
+        prefill=encoded(bodies.for_one_token(fields)) if job.target.prefill_urls else None,
     )
-
-
-def _for_one_token(fields: dict[str, Any]) -> bytes:
-    limits = {key: 1 for key in (*LENGTH_KEYS, "min_tokens") if key in fields}
-    return msgspec.json.encode(fields | limits)
 
 
 def request_head(job: Job, address: Address) -> bytes:
@@ -93,14 +76,17 @@ def request_head(job: Job, address: Address) -> bytes:
         "accept-encoding": "identity",
         **headers(job.target, address),
     }
-    path = address.path(endpoint(job))
-    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+    lines = [f"POST {request_path(job, address)} HTTP/1.1"]
+    lines += (f"{name}: {value}" for name, value in fields.items())
     return "".join(f"{line}\r\n" for line in lines).encode()
 
 
-def encode_request(head: bytes, body: bytes, session: int | None) -> bytes:
+def own_headers(request: PreparedRequest, body: bytes) -> bytes:
+    """The headers that follow the shared ones, and the empty line after them."""
+    session = request.prompt.session
     affinity = b"" if session is None else b"x-pertoken-session: %d\r\n" % session
-    return b"%b%bcontent-length: %d\r\n\r\n%b" % (head, affinity, len(body), body)
+    name = b"x-request-id: %b\r\n" % request.id.encode() if request.id else b""
+    return b"%b%bcontent-length: %d\r\n\r\n" % (affinity, name, len(body))
 
 
 def to_record(job: Job, request: PreparedRequest, trip: RoundTrip, tokenizer: Tokenizer) -> Request:
@@ -117,11 +103,16 @@ def to_record(job: Job, request: PreparedRequest, trip: RoundTrip, tokenizer: To
 
     gaps_us, address = completion.gaps_us(), trip.server.address
     input_tokens, output_tokens = usage.prompt_tokens, usage.completion_tokens
-    # Some servers send zeros where they mean that they did not count.
-    uncounted = not (completion.failure or cancelled) and not (input_tokens and output_tokens)
-    if uncounted:
+    uncounted, timed_tokens = False, None
+    if not (completion.failure or cancelled):
+        missing = completion.uncounted_tokens(tokenizer.count) if job.workload.generates else 0
+        # Some servers send zeros where they mean that they did not count.
+        uncounted = bool(missing) or not input_tokens
         input_tokens = input_tokens or prompt.input_tokens
-        output_tokens = output_tokens or _count(completion, tokenizer)
+        output_tokens = usage.output_tokens + missing
+        if completion.choices > 1:
+            timed_tokens = round(output_tokens * len(completion.timed) / len(completion.times))
+    limit = request.max_tokens and request.max_tokens * max(1, completion.choices)
     return Request(
         index=request.index,
         sent=round(sent - job.origin, 6),
@@ -136,7 +127,9 @@ def to_record(job: Job, request: PreparedRequest, trip: RoundTrip, tokenizer: To
         cached_tokens=(usage.prompt_tokens_details or PromptDetails()).cached_tokens,
         counted_locally=uncounted,
         asked_input_tokens=prompt.input_tokens,
-        asked_output_tokens=request.max_tokens if request.ignores_eos else None,
+        asked_output_tokens=limit if request.ignores_eos else None,
+        max_tokens=None if request.ignores_eos else limit,
+        timed_tokens=timed_tokens,
         shared_tokens=prompt.shared_tokens,
         merged_chunks=gaps_us.count(0),
         finish_reason=completion.finish_reason and completion.finish_reason[:_LONGEST_TEXT],
@@ -149,12 +142,6 @@ def to_record(job: Job, request: PreparedRequest, trip: RoundTrip, tokenizer: To
         turn=prompt.turn,
         text=_scrubbed(job.target, address, completion.text.decode()) if job.keep_text else None,
     )
-
-
-def _count(completion: Completion, tokenizer: Tokenizer) -> int:
-    """The reply's tokens. Without a tokenizer or any text, each chunk counts as one token."""
-    text = (completion.hidden_text + completion.text).decode()
-    return tokenizer.count(text) or len(completion.times)
 
 
 def error_line(target: Target, address: Address, text: str) -> str:

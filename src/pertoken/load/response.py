@@ -13,8 +13,6 @@ _MIB = 1 << 20
 _HEAD_LIMIT = _MIB
 _EVENT_LIMIT = 4 * _MIB
 _REPLY_LIMIT = 16 * _MIB
-# Twenty log probabilities take about 3 KiB.
-_BYTES_PER_TOKEN = 8 << 10
 # A server may echo the prompt, as text and as ids.
 _ECHOES = 4
 
@@ -23,8 +21,8 @@ Read = tuple[bytes, float]
 
 
 class HttpResponse:
-    def __init__(self, request_bytes: int, max_tokens: int) -> None:
-        self.completion = Completion()
+    def __init__(self, request_bytes: int, completion: Completion) -> None:
+        self.completion = completion
         self.status: int | None = None
         self.replica: str | None = None
         self.received = 0
@@ -33,8 +31,10 @@ class HttpResponse:
         self.settled = self._last_read = 0.0
         # Whether its connection can carry another request.
         self.reusable = False
+        self._reply_limit = _REPLY_LIMIT + _ECHOES * request_bytes + completion.room
         self._event_limit = _EVENT_LIMIT + _ECHOES * request_bytes
-        self._reply_limit = _REPLY_LIMIT + _ECHOES * request_bytes + _BYTES_PER_TOKEN * max_tokens
+        if not completion.streams:
+            self._event_limit = self._reply_limit
         self._limit = _HEAD_LIMIT
         self._events = EventStream()
         self._streamed = False
@@ -111,7 +111,8 @@ class HttpResponse:
 
     def _begins_stream(self, piece: bytes) -> bool:
         """Decide from the first byte whether the body is SSE. Content-Type is often wrong."""
-        self._streamed = not (self._is_http_error or self._body or piece.startswith((b"{", b"<")))
+        whole = self._is_http_error or self._body or piece.startswith((b"{", b"<"))
+        self._streamed = self.completion.streams and not whole
         return self._streamed
 
     def _too_large(self, what: str, limit: int, at: float) -> None:

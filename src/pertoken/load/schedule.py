@@ -85,6 +85,8 @@ class RequestQueue:
 
     def number(self, request: PreparedRequest) -> None:
         request.index = next(self._indexes)
+        if (prefix := self._job.target.request_id_prefix) is not None:
+            request.id = f"{prefix}{request.index}"
 
     def add_turn(self, prompt: Prompt, reply_ended: float) -> None:
         request = prepare(self._job, prompt, reply_ended + prompt.pause)

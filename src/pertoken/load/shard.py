@@ -164,6 +164,7 @@ def _warm_up(
     count = _share(job.load.warmup, job)
     if count == 0 or first_wave == 0:
         return
+    job = replace(job, target=replace(job.target, request_id_prefix=None))
     prompts = workloads.prompts(_prompt_builder(job, tokenizer, warmup=True))
     waves: Iterable[Iterable[Prompt]] = [itertools.islice(prompts, count)]
     if count is None:

@@ -61,7 +61,9 @@ def _shortened(job: Job, prompt: Prompt, number: int) -> Prompt:
 
 
 def _cut(job: Job, prompt: Prompt, number: int) -> Prompt:
-    if job.workload.endpoint == "chat":
+    if not job.workload.generates:
+        return prompt  # Such requests are quick.
+    if job.workload.sends_messages:
         text = f"{job.salt} {job.shard[0]} {number}"[::-1]
         return replace(prompt, content=[{"role": "user", "content": text}])
     return replace(prompt, content=prompt.content[:_SHORT_INPUT])

@@ -270,6 +270,4 @@ class _Misses:
 
 def _latency(request: Request, name: str) -> float:
     """0 for a latency that the request does not have, or that is not judged request by request."""
-    ttft, e2el, tokens = request.ttft or 0, request.e2el or 0, request.output_tokens or 0
-    tpot = (e2el - ttft) / (tokens - 1) if tokens > 1 else 0
-    return {"ttft": ttft, "tpot": tpot, "e2el": e2el}.get(name, 0)
+    return {"ttft": request.ttft, "tpot": request.tpot, "e2el": request.e2el}.get(name) or 0

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from msgspec import Struct
@@ -49,6 +49,8 @@ class BenchOptions(Struct, frozen=True, kw_only=True):
     # How long to wait for a first completion. With 0, none is sent.
     ready_limit: float = 0.0
     keep_text: bool = False
+    # Whether the server's profiler runs during the load.
+    profile: bool = False
 
 
 class Bench:
@@ -57,6 +59,7 @@ class Bench:
     def __init__(self, options: BenchOptions, stop: threading.Event) -> None:
         redact.remember(options)
         _check(options)
+        options = replace(options, target=server.with_api_paths(options.target))
         if options.ready_limit:
             server.wait_until_ready(options.target, options.workload, options.ready_limit, stop)
         served = server.served_model(options.target)
@@ -94,7 +97,9 @@ class Bench:
             )
             assumed = self._options.gpu_count_assumed
             run = new_run(trial, self._engine, used_gpus=trial.gpus, gpu_count_assumed=assumed)
-            measure(run, job, folder, observed, self._stop, progress)
+            run = replace(run, profiled=self._options.profile)
+            profiler = server.profiling(self._target) if run.profiled else nullcontext()
+            measure(run, job, folder, observed, self._stop, progress, during_load=profiler)
             if self._stop.is_set():
                 break
         return folders

@@ -1,7 +1,10 @@
-"""Asks a server which model it serves, and whether it is ready."""
+"""Requests beside the load: which model a server has, whether it is ready, and its profiler."""
 
 import ssl
 import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -13,9 +16,11 @@ from pertoken.errors import InputError, ServerError
 from pertoken.http_client import HttpClient
 from pertoken.load import request
 from pertoken.load.address import access, parse_url
+from pertoken.load.bodies import Body, request_body
 from pertoken.load.chunks import error_message
 from pertoken.load.completion import Completion
 from pertoken.load.job import Job, Target
+from pertoken.load.replies import reader_for
 from pertoken.load.sse import EventStream
 from pertoken.spec.load import Load
 from pertoken.spec.workload import Workload
@@ -23,7 +28,11 @@ from pertoken.workloads.prompt import Prompt
 
 _REPLY_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
+# vLLM answers /stop_profile only once it has written the whole trace.
+_PROFILER_SECONDS = 1800.0
 _TEST_PROMPT = "Ready?"
+# OpenAI's Responses API refuses a lower limit.
+_FEWEST_RESPONSE_TOKENS = 16
 
 
 class ServedModel(Struct, frozen=True):
@@ -57,6 +66,28 @@ class NotReady(NamedTuple):
     refused: bool = False
 
 
+def with_api_paths(target: Target) -> Target:
+    """A path like /team/v2 may be the API's own, or only the place of a server with its own /v1."""
+    address = parse_url(target.urls[0])
+    if address.api.endswith("/v1") or target.endpoint:
+        return target
+    below = replace(target, urls=tuple(map(_below, target.urls)))
+    if _lists_models(target) or not _lists_models(below):
+        return target
+    return replace(below, prefill_urls=tuple(map(_below, target.prefill_urls)))
+
+
+def _below(url: str) -> str:
+    place, mark, query = url.partition("?")
+    return f"{place.rstrip('/')}/v1{mark}{query}"
+
+
+def _lists_models(target: Target) -> bool:
+    with suppress(ServerError):
+        return bool(_models(target))
+    return False
+
+
 def served_model(target: Target) -> ServedModel:
     """The target's model, or else the server's first. A model that was named need not be listed."""
     try:
@@ -80,22 +111,23 @@ def check_ready(
 
     An engine can pass /health and then die on its first request, so only a completion counts.
     """
+    address, problem = parse_url(target.urls[0]), None
     try:
         if health_path:
-            status, body = _request(target, health_path, timeout)
+            status, body = _request(target, address.path(health_path), timeout)
         else:
             target = replace(target, model=target.model or _models(target)[0].id)
             job = Job(target=target, workload=workload, load=Load())
-            status, body = _request(target, request.endpoint(job), timeout, _test_request(job))
+            sent = _test_request(job)
+            status, body = _request(target, request.request_path(job, address), timeout, sent)
+            problem = _reply_error(reader_for(workload.endpoint, sent, 0), body)
     except ServerError as error:
         return NotReady(str(error))
     if status == 503 or (status >= 300 and not health_path):
-        problem: str | None = f"HTTP {status}: {error_message(body)}"
-    else:
-        problem = None if health_path else _stream_error(body)
+        problem = f"HTTP {status}: {error_message(body)}"
     if problem is None:
         return None
-    return NotReady(request.error_line(target, parse_url(target.urls[0]), problem), status != 503)
+    return NotReady(request.error_line(target, address, problem), status != 503)
 
 
 def wait_until_ready(
@@ -113,14 +145,43 @@ def wait_until_ready(
                 return
 
 
-def _test_request(job: Job) -> dict[str, Any]:
-    chat = job.workload.endpoint == "chat"
-    content: Any = [{"role": "user", "content": _TEST_PROMPT}] if chat else _TEST_PROMPT
-    return request.request_body(job, Prompt(content=content, input_tokens=None, output_tokens=2))
+@contextmanager
+def profiling(target: Target) -> Iterator[None]:
+    """Run the profiler of each of the target's servers, as vLLM and SGLang offer it."""
+    with ExitStack() as started:
+        for url in (*target.urls, *target.prefill_urls):
+            _tell_profiler(target, url, "start")
+            started.callback(_stop_profiler, target, url)
+        yield
 
 
-def _stream_error(body: bytes) -> str | None:
-    completion = Completion()
+def _stop_profiler(target: Target, url: str) -> None:
+    try:
+        _tell_profiler(target, url, "stop")
+    except ServerError as error:  # The measurement is whole, and must not be lost for this.
+        warnings.warn(str(error), stacklevel=1)
+
+
+def _tell_profiler(target: Target, url: str, verb: str) -> None:
+    address = parse_url(url)
+    path = f"{address.base.removesuffix('/v1')}/{verb}_profile"
+    status, body = _request(replace(target, urls=(url,)), path, _PROFILER_SECONDS, {})
+    if status >= 300:
+        reason = request.error_line(target, address, f"HTTP {status}: {error_message(body)}")
+        remedy = "; start vLLM with --profiler-config, or leave out --profile" * (verb == "start")
+        raise ServerError(f"{address.name} did not {verb} its profiler: {reason}{remedy}")
+
+
+def _test_request(job: Job) -> Body:
+    workload = job.workload
+    content: Any = [_TEST_PROMPT] * 2 if workload.endpoint == "rerank" else _TEST_PROMPT
+    if workload.sends_messages:
+        content = [{"role": "user", "content": _TEST_PROMPT}]
+    tokens = _FEWEST_RESPONSE_TOKENS if workload.endpoint == "responses" else 2
+    return request_body(job, Prompt(content=content, input_tokens=None, output_tokens=tokens))
+
+
+def _reply_error(completion: Completion, body: bytes) -> str | None:
     # A server that does not stream sends one JSON object.
     completion.add(EventStream().feed([body, b"\n\n"], [0, 0]) or [(b"", body, 0)])
     completion.close()
@@ -129,7 +190,7 @@ def _stream_error(body: bytes) -> str | None:
 
 def _models(target: Target) -> list[ServedModel]:
     address = parse_url(target.urls[0])
-    status, body = _request(target, "/v1/models", _REPLY_SECONDS)
+    status, body = _request(target, address.api_path("/models"), _REPLY_SECONDS)
     if status in (401, 403):
         raise ServerError(f"{address.name} wants a valid key ({status}); set OPENAI_API_KEY")
     try:
@@ -138,8 +199,8 @@ def _models(target: Target) -> list[ServedModel]:
         models = []
     if not models or not models[0].id:
         raise ServerError(
-            f"{address.root}/v1/models lists no model (status {status}); "
-            "check the URL, or name the model with --model"
+            f"{address.scheme}://{address.name}{address.api}/models lists no model "
+            f"(status {status}); check the URL, or name the model with --model"
         )
     return models
 
@@ -148,7 +209,7 @@ def _request(target: Target, path: str, timeout: float, body: Any = None) -> tup
     address = parse_url(target.urls[0])
     client = HttpClient(f"{address.scheme}://{address.name}", access(target), timeout)
     try:
-        return client.request(address.path(path), body)
+        return client.request(path, body)
     except OSError as error:
         if untrusted := _certificate_error(error):
             raise InputError(

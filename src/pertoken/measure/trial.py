@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import UTC, datetime
 from threading import Event
 from typing import Any, NamedTuple
@@ -73,10 +73,12 @@ def measure(
     *,
     barrier: Barrier = lambda: None,
     sends_load: bool = True,
+    during_load: AbstractContextManager[None] | None = None,
     conclude: Callable[[Run, bool], Run] = lambda run, any_failed: run,
 ) -> Run:
     """Warm up, send the load, and return the run. However it ends, `folder` says how.
 
+    `during_load` is entered after the warm-up.
     `conclude` may amend the run before it is stored, and is told whether any request failed.
     On several nodes, each one calls this with a `barrier`, and some only take samples.
     """
@@ -84,11 +86,16 @@ def measure(
     folder.write(run)
     job = replace(job, origin=job.origin or time.monotonic())
     try:
-        with folder.appending(Request) as append, _sampling(job, folder, observed) as take_sample:
+        with (
+            ExitStack() as entered,
+            folder.appending(Request) as append,
+            _sampling(job, folder, observed) as take_sample,
+        ):
             recorder = _Recorder(job, append, progress)
 
             def begin() -> float | None:
                 barrier()  # Every node's warm-up must end before the first sample.
+                entered.enter_context(during_load or nullcontext())
                 recorder.report()
                 take_sample()
                 return barrier()

@@ -16,6 +16,8 @@ Code = Literal[
     "proxy-timeout",
     "client-bound",
     "output-short",
+    "output-long",
+    "profiled",
     "prompt-drift",
     "buffered-stream",
     "unintended-cache-hits",

@@ -27,6 +27,10 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     asked_input_tokens: int | None = None
     # Set only where the request had ignore_eos.
     asked_output_tokens: int | None = None
+    # Set only where it had none: the most that the reply should have.
+    max_tokens: int | None = None
+    # A reply with several choices has the gaps of its longest, which had this many of the tokens.
+    timed_tokens: int | None = None
     # How much of the prompt the workload repeats on purpose.
     shared_tokens: int = 0
     # Token chunks that came in the same read as the one before, and so share its time.
@@ -42,6 +46,15 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     turn: int | None = None
     # The visible reply, where the job asked to keep it.
     text: str | None = None
+
+    @property
+    def tpot(self) -> float | None:
+        """A reply that came in one chunk has none, however many tokens it held."""
+        tokens = self.timed_tokens or self.output_tokens or 0
+        if tokens < 2 or not self.gaps_us or self.e2el is None or self.ttft is None:
+            return None
+        decoding = sum(self.gaps_us) / 1e6 if self.timed_tokens else self.e2el - self.ttft
+        return decoding / (tokens - 1)
 
 
 class Window(Struct, frozen=True, kw_only=True):
@@ -74,3 +87,5 @@ class ClientFacts(Struct, frozen=True, kw_only=True):
     kernel_timestamps: bool = False
     reconnects: int = 0
     skipped_rows: int = 0
+    # The processes that sent the load, on all nodes together.
+    workers: int = 1

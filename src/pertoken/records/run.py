@@ -88,6 +88,8 @@ class Run(Struct, frozen=True, kw_only=True):
     used_gpus: tuple[Gpus, ...] = ()
     # `bench` was told which GPU but not how many, and counted one for each URL.
     gpu_count_assumed: bool = False
+    # The server's profiler ran during the load.
+    profiled: bool = False
     model: ModelFacts = ModelFacts()
     engine: EngineFacts = EngineFacts()
     # Versions and hashes of the host's settings, the engine and the model. See `study.setup`.

@@ -18,7 +18,7 @@ _TIMES = ("sent", "ended", "planned", "ttft", "visible_ttft", "e2el")
 _COLUMNS = (
     *(*_TIMES, "turn", "merged_chunks", "cancelled"),
     *("input_tokens", "output_tokens", "cached_tokens", "shared_tokens", "counted_locally"),
-    *("asked_input_tokens", "asked_output_tokens"),
+    *("asked_input_tokens", "asked_output_tokens", "max_tokens", "timed_tokens", "tpot"),
 )
 _DTYPE = np.dtype([(name, np.float64) for name in (*_COLUMNS, "gaps", "gaps_us", "replica")])
 _BLOCK = 1 << 14
@@ -105,10 +105,7 @@ class RequestTable:
         A cancelled request has its latency so far, which is a lower bound.
         """
         if name == "tpot":
-            # A reply that came in one chunk has no TPOT, however many tokens it held.
-            timed = (self["output_tokens"] > 1) & (self["gaps"] > 0)
-            later_tokens = np.where(timed, self["output_tokens"] - 1, np.nan)
-            return (self["e2el"] - self["ttft"]) / later_tokens
+            return self[name]
         if name in ("client_queue_time", "e2el_including_client_queue"):
             queued = self["sent"] - np.nan_to_num(self["planned"], nan=self.start)
             return queued if name == "client_queue_time" else queued + self.latency("e2el")
@@ -171,6 +168,10 @@ def _estimate_cancelled(columns: NDArray[np.void]) -> None:
     columns["output_tokens"][cancelled] = answered * (cut["gaps"] + 1) * per_chunk
     columns["input_tokens"][cancelled] = np.nan_to_num(cut["asked_input_tokens"], nan=usual_input)
     columns["e2el"][cancelled] = cut["ttft"] + cut["gaps_us"] / 1e6
+    timed = np.fmin(done["timed_tokens"], done["output_tokens"]).sum()
+    tokens = (cut["gaps"] + 1) * per_chunk * (timed / done["output_tokens"].sum() if timed else 1)
+    later_tokens = np.where((cut["gaps"] > 0) & (tokens > 1), tokens - 1, np.nan)
+    columns["tpot"][cancelled] = cut["gaps_us"] / 1e6 / later_tokens
 
 
 def window_of(run: Run) -> Span | None:

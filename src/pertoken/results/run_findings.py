@@ -45,6 +45,7 @@ def of_requests(
     if not len(table):
         return
     yield from _lengths(run, _means(table, "input_tokens"), _means(table, "output_tokens"))
+    yield from _output_long(run, table)
     yield from _server_queue(table)
     yield from _client_queue(run, table)
 
@@ -167,6 +168,32 @@ def _lengths(
             "Cost uses the server's count.",
             "Check that the server honours ignore_eos, and that max_model_len holds the reply.",
         )
+
+
+def _output_long(run: Run, table: RequestTable) -> Iterator[Finding]:
+    limit, counted = (
+        np.fmax(table["asked_output_tokens"], table["max_tokens"]),
+        table["output_tokens"],
+    )
+    # A count that was made here may be a few tokens off.
+    if not (over := counted > 1.05 * limit + 2 * table["counted_locally"]).any():
+        return
+    if (counted - limit)[over].sum() < 0.01 * np.nansum(counted):
+        return
+    remedy = "Check which key limits a reply on this server, and set it with --extra-body."
+    if run.trial.workload.endpoint == "chat" and not run.trial.workload.legacy_max_tokens:
+        remedy = (
+            "A server such as Ollama ignores max_completion_tokens. Send it max_tokens, with "
+            "--legacy-max-tokens (`legacy_max_tokens: true` in a study's workload)."
+        )
+    yield Finding(
+        "output-long",
+        "warning",
+        f"{over.sum():,} of {len(table):,} replies were longer than asked: "
+        f"{counted[over].mean():,.0f} tokens on average, for a limit of {limit[over].mean():,.0f}. "
+        "Cost uses that count.",
+        remedy,
+    )
 
 
 def _means(table: RequestTable, column: str) -> tuple[float, float] | None:
@@ -311,7 +338,8 @@ def _client_paused(run: Run, span: Span) -> Iterator[Finding]:
 
 def _buffered(table: RequestTable, client_bound: bool) -> Iterator[Finding]:
     gaps, merged = table.total("gaps") or 0, table.total("merged_chunks") or 0
-    per_chunk = (table.total("output_tokens") or 0) / (gaps + len(table))
+    timed_tokens = np.fmin(table["timed_tokens"], table["output_tokens"])
+    per_chunk = float(np.nansum(timed_tokens)) / (gaps + len(table))
     if per_chunk > _MOST_TOKENS_PER_CHUNK:
         yield Finding(
             "buffered-stream",
@@ -338,7 +366,8 @@ def _notes(run: Run, table: RequestTable) -> Iterator[Finding]:
         yield Finding(
             "tokens-counted-locally",
             "info",
-            f"The server sent no usage for {without_usage:,} requests. Their tokens {how}.",
+            f"For {without_usage:,} requests, the server sent no usage or left the reasoning out "
+            f"of it. Their tokens {how}.",
             "Have the server honour stream_options.include_usage, or name its --tokenizer.",
         )
     if run.client and run.client.skipped_rows:
@@ -352,6 +381,13 @@ def _notes(run: Run, table: RequestTable) -> Iterator[Finding]:
     if run.workload_note:
         remedy = "If a column was misread or missed, name it with `columns`."
         yield Finding("workload-file", "info", run.workload_note, remedy)
+    if run.profiled:
+        yield Finding(
+            "profiled",
+            "warning",
+            "The server's profiler ran during the load, and slowed it.",
+            "Measure without --profile for a cost.",
+        )
     if run.model.random_weights:
         yield Finding(
             "random-weights",

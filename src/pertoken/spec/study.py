@@ -24,6 +24,8 @@ class Scenario(Spec, frozen=True):
     load: Load
     # The key of the load that is searched for, instead of given.
     search: Searched | None = None
+    # Unless it does, the study chooses how many processes send the load.
+    states_workers: bool = False
 
     @classmethod
     def searching(cls, workload: Workload, *, endless: bool) -> "Scenario":
@@ -35,7 +37,7 @@ class Scenario(Spec, frozen=True):
     def at(self, level: float) -> "Scenario":
         """The scenario with this value for the key that is searched."""
         value = {"rate": level} if self.search == "rate" else {"concurrency": round(level)}
-        return Scenario(self.workload, replace(self.load, **value))
+        return replace(self, load=replace(self.load, **value))
 
 
 class Experiment(Spec, frozen=True, kw_only=True):

@@ -14,6 +14,14 @@ ExtraLength = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 # A ratio of 1 is refused by `check_range_ratio`, which says why.
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Endpoint = Literal["completions", "chat", "responses", "embeddings", "rerank"]
+# Each endpoint's path, after /v1.
+ROUTES: dict[Endpoint, str] = {
+    "chat": "/chat/completions",
+    "completions": "/completions",
+    "responses": "/responses",
+    "embeddings": "/embeddings",
+    "rerank": "/rerank",
+}
 # For a field such as "input_tokens", the file's column that holds it.
 Columns = dict[str, str]
 MOST_BATCH = 100_000
@@ -36,6 +44,11 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
     # Send the same prompts in every run, so that they can hit the server's prefix cache.
     reuse_prompts: bool = False
     extra_body: dict[str, Any] = {}
+    # Limit chat replies with max_tokens, for a server that does not know max_completion_tokens.
+    legacy_max_tokens: bool = False
+    # Each request names one of these adapters as its model.
+    lora_modules: tuple[str, ...] = ()
+    lora_assignment: Literal["random", "round-robin"] = "random"
     _file_key: ClassVar[str] = "path"
 
     @property

@@ -223,6 +223,7 @@ def _with_loads(workload: Workload, node: YamlNode) -> list[Scenario]:
         return [Scenario.searching(workload, endless=kind.endless)]
     keys = node.mapping("load")
     searched = [key for key in _SEARCHED if _take_auto(keys, key)]
+    _take_auto(keys, "workers")
     if len(searched) > 1:
         raise node.error("only one of concurrency and rate can be auto")
     if "rate" in keys and keys["rate"].text.lower() in ("inf", ".inf"):
@@ -239,7 +240,8 @@ def _with_loads(workload: Workload, node: YamlNode) -> list[Scenario]:
             kind.check_endless()
         if any(load.arrivals == "trace" for load in loads):
             kind.check_timed()
-    return [Scenario(workload, load, searched[0] if searched else None) for load in loads]
+    search = searched[0] if searched else None
+    return [Scenario(workload, load, search, "workers" in keys) for load in loads]
 
 
 def _take_auto(keys: dict[str, YamlNode], key: str) -> bool:

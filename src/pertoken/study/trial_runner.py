@@ -25,6 +25,7 @@ from pertoken.study.schedule import Assignment
 from pertoken.study.search import Search
 from pertoken.study.servers import Servers
 from pertoken.study.stored_runs import StudyRuns
+from pertoken.study.worker_count import WorkerCount
 
 
 def _is_for_rate(scenario: Scenario) -> bool:
@@ -37,6 +38,7 @@ class TrialRunner:
         self._settings = host.study.report_settings
         self._servers: Servers | None = None
         self._start_error: str | None = None
+        self._workers = WorkerCount(self._assignment)
 
     def run(self) -> None:
         assignment, progress = self._assignment, self._host.progress
@@ -139,7 +141,9 @@ class TrialRunner:
         attempt = store.begin_attempt(self._runs.results, run)
         self._host.live = LiveLoad(attempt, run.engine.speed_up)
         try:
-            run = self._attempted(trial, run, attempt, plan)
+            workers = self._workers.choose(trial, run)
+            sent = replace(trial, load=replace(trial.load, workers=workers))
+            run = self._attempted(sent, run, attempt, plan)
             attempt.write_logs(self._host.connect().logs())
         finally:
             self._host.live = None
@@ -147,6 +151,9 @@ class TrialRunner:
         if run.error and self._start_error is None:
             self._host.progress.note(run.error)
             self.stop_servers()  # The next trial gets new ones.
+        elif not self._host.stop.is_set() and self._workers.raise_after(trial, folder, workers):
+            self._host.progress.note("the load generator was the limit, so it gets more workers")
+            return self._measure(trial, plan, search)
         return folder
 
     def _attempted(self, trial: Trial, run: Run, attempt: RunFolder, plan: SteadyPlan) -> Run:

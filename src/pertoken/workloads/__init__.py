@@ -9,6 +9,7 @@ from typing import Any
 
 from pertoken.spec.load import FEWEST_REQUESTS, Load, closed_loop_requests
 from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
+from pertoken.workloads.adapters import with_adapters
 from pertoken.workloads.base import WorkloadKind
 from pertoken.workloads.batches import EmbeddingsKind, RerankKind
 from pertoken.workloads.datasets import CustomKind, ShareGptKind
@@ -43,7 +44,8 @@ def prompts(builder: PromptBuilder) -> Iterator[Prompt]:
     """Check the builder's workload, and return its prompts, which are built on demand."""
     of_kind = kind(builder.workload)
     of_kind.check(builder.max_model_len, skip_long=True)
-    return of_kind.prompts(builder)
+    built = of_kind.prompts(builder)
+    return with_adapters(built, builder) if builder.workload.lora_modules else built
 
 
 def request_count(workload: Workload, load: Load, kv_cache_tokens: int | None = None) -> int | None:

@@ -172,7 +172,9 @@ class WorkloadKind(ABC, Generic[W]):
         """The workload's name in a report. Runs with the same label are ranked together."""
         reused = ["reused prompts"] if self.workload.reuse_prompts else []
         endpoint = [] if self.workload.generates else [self.workload.endpoint]
-        return ", ".join([*endpoint, *self._label_parts(), *reused])
+        adapters = len(self.workload.lora_modules)
+        lora = [f"{adapters:,}×LoRA"] if adapters else []
+        return ", ".join([*endpoint, *self._label_parts(), *lora, *reused])
 
     @property
     def path(self) -> str | None:

@@ -36,9 +36,9 @@ from pertoken.spec import limits
 LATENCIES = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
 _ROUTINGS = ("least_connections", "round_robin", "session")
 _ONLY_IN_VLLM = re.compile(
-    r"--(asr|bfcl|blazedit|hf|lora|plot|random-mm|sonnet|spec-bench|speed-bench|timed-trace-label)-"
+    r"--(asr|bfcl|blazedit|hf|plot|random-mm|sonnet|spec-bench|speed-bench|timed-trace-label)-"
     r"|--(chat-template-kwargs|config|custom-ensure-client-side-data|enable-multimodal-chat"
-    r"|no-stream|probe-request-rate|profile|request-id-prefix"
+    r"|no-stream|probe-request-rate"
     r"|timeline-itl-thresholds|use-beam-search)$"
 )
 
@@ -62,12 +62,18 @@ _LIMIT = reader(
 
 GROUPS: dict[str, list[Flag]] = {
     "server": [
-        flag("--base-url URL...", "one or several, with or without a path or /v1", nargs="+"),
+        flag(
+            "--base-url URL...",
+            "one or several: a host, a base like /v1, or an endpoint",
+            nargs="+",
+        ),
         flag("--host HOST", "without --base-url", str, "127.0.0.1"),
         flag("--port PORT", "without --base-url", whole(1, 65535), 8000),
         flag("--backend NAME", "the API", tuple(BACKENDS), "openai"),
-        flag("--endpoint PATH", "[/v1/completions, or /v1/chat/completions for openai-chat]"),
+        flag("--endpoint PATH", "the path after that URL [the backend's own]"),
         flag("--header KEY=VALUE...", "for every request; the key is OPENAI_API_KEY", PAIR),
+        flag("--request-id-prefix TEXT", "send x-request-id: this, and the request's number"),
+        flag("--profile", "run the server's profiler during the load"),
         flag("--insecure", "accept any certificate"),
         flag("--ca-file FILE", "trust this certificate authority"),
         flag("--routing HOW", "how to balance several URLs", _ROUTINGS),

@@ -37,6 +37,7 @@ def options(flags: Namespace) -> BenchOptions:
         label=flags.label,
         ready_limit=flags.ready_check_timeout_sec,
         keep_text=flags.save_detailed,
+        profile=flags.profile,
     )
 
 
@@ -51,6 +52,7 @@ def target(flags: Namespace) -> Target:
         insecure=flags.insecure,
         ca_file=flags.ca_file,
         endpoint=flags.endpoint,
+        request_id_prefix=flags.request_id_prefix,
         **stated(routing=flags.routing, handoff=flags.handoff),
     )
 

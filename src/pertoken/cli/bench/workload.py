@@ -137,6 +137,9 @@ def _common(flags: Namespace, endpoint: Endpoint) -> dict[str, Any]:
         "ignore_eos": ignore_eos and endpoint not in ("embeddings", "rerank"),
         "prompt_format": flags.prompt_format or ("token_ids" if ids else "text"),
         "reuse_prompts": flags.reuse_prompts,
+        "legacy_max_tokens": flags.legacy_max_tokens,
+        "lora_modules": tuple(flags.lora_modules),
+        "lora_assignment": flags.lora_assignment,
         "extra_body": _body(flags, endpoint == "completions", ignore_eos),
     }
 

@@ -109,6 +109,9 @@ GROUPS: dict[str, list[Flag]] = {
             for name in SAMPLING
         ),
         flag("--logprobs N", "ask for this many with each token, on completions", NATURAL),
-        flag("--extra-body JSON", "more keys, which win over all others", OBJECT),
+        flag("--extra-body JSON", "more keys, which win; null leaves one of ours out", OBJECT),
+        flag("--legacy-max-tokens", "send max_tokens on chat, not max_completion_tokens"),
+        flag("--lora-modules NAME...", "adapters, one of which each request names", nargs="+"),
+        flag("--lora-assignment HOW", "how one is picked", ("random", "round-robin"), "random"),
     ],
 }
