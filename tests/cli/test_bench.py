@@ -309,3 +309,35 @@ def test_a_steady_runs_block_and_file_describe_its_window(bench):
     assert (saved["basis"], saved["output_lens"]) == ("steady", [3] * 4)
     assert saved["output_throughput"] == saved["total_output_tokens"] / saved["duration"]
     assert "These figures describe a window" in outcome.out
+
+
+def test_the_profiler_runs_from_after_the_warm_up_and_the_run_says_so(bench):
+    seen = []
+
+    def profiler(call):
+        seen.append((call.method, call.path, len(call.server.calls)))
+        return call.answer(200, b"") if call.path.endswith("_profile") else models(call)
+
+    with FakeServer(other=profiler) as server:
+        outcome = bench(f"{server.url}/v1", "--profile --num-warmups 2 --json")
+    assert seen[-2:] == [("POST", "/start_profile", 2), ("POST", "/stop_profile", 6)]
+    assert "profiled" in outcome.codes
+    with FakeServer() as server, pytest.raises(ServerError, match=r"404.*--profiler-config"):
+        bench(server.url, "--profile")
+    assert not server.calls
+
+
+@pytest.mark.parametrize("api", ["/team/v2", "/team/v2/v1"])
+def test_a_path_with_a_version_is_the_api_unless_only_its_v1_lists_models(bench, api):
+    def listed(call):
+        call.answer(200, {"data": [{"id": "m"}] * (call.path == f"{api}/models")})
+
+    with FakeServer(other=listed) as server:
+        bench(f"{server.url}/team/v2")
+    assert {call.path for call in server.calls} == {f"{api}/completions"}
+
+
+@pytest.mark.parametrize("prefix", ["'a\nb'", "é", "a --header X-Request-Id=b"])
+def test_a_request_id_that_cannot_be_sent_is_refused(bench, closed_port, prefix):
+    with pytest.raises(InputError, match="x-request-id"):
+        bench(closed_port, f"--request-id-prefix {prefix}")
