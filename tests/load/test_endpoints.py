@@ -68,7 +68,13 @@ def test_the_responses_api_gets_its_own_spelling_of_a_chat():
         {"type": "input_text", "text": "a"},
         {"type": "input_image", "image_url": "data:", "detail": "auto"},
     ]
-    assert body == dict(model="fake", stream=True, store=False, temperature=0, max_output_tokens=2)
+    assert body == {
+        "model": "fake",
+        "stream": True,
+        "store": False,
+        "temperature": 0,
+        "max_output_tokens": 2,
+    }
 
 
 def test_only_the_deltas_of_a_response_are_tokens():
