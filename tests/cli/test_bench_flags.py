@@ -8,6 +8,7 @@ import pytest
 
 from pertoken.cli.bench import specs as bench_specs
 from pertoken.cli.bench.flags import GROUPS, parse
+from pertoken.cli.bench.refused import REFUSED
 from pertoken.errors import InputError
 from pertoken.spec.load import Load, Ramp
 from pertoken.spec.trial import Gpus
@@ -126,9 +127,11 @@ def test_servers_and_their_gpus():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--profile --lora-modules a b", "pertoken lacks vLLM's --profile, --lora-modules"),
+        ("--no_stream --config=a", "pertoken lacks vLLM's --no-stream, --config. A dataset"),
         ("--dataset-name hf", "--dataset-name: invalid choice: 'hf'"),
-        ("--backend openai-audio", "--backend: invalid choice: 'openai-audio'"),
+        ("--backend openai-audio", "lacks vLLM's --backend openai-audio. Audio is not sent"),
+        ("--dataset-name=custom_audio", "lacks vLLM's --dataset-name custom_audio"),
+        ("--backend nonsense", "--backend: invalid choice: 'nonsense'"),
         ("--max-concurency 4", 'did you mean "--max-concurrency"'),
         ("--api-key s3cret", "set OPENAI_API_KEY instead$"),
         ("--max-concurrency 0", "--max-concurrency: expected a whole number"),
@@ -172,6 +175,16 @@ def test_every_flag_of_the_installed_vllm_is_taken_or_refused_by_name():
     }
     ours = {name for flags in GROUPS.values() for names, _ in flags for name in names}
     assert len(theirs & ours) > 50
-    for name in theirs - ours:
-        with pytest.raises(InputError, match=f"pertoken lacks vLLM's {name};"):
-            parse([name])
+    assert theirs - ours - REFUSED.keys() == set()
+
+
+def test_nothing_is_both_taken_and_listed_as_refused():
+    taken = {
+        f"{name} {value}".strip()
+        for flags in GROUPS.values()
+        for names, options in flags
+        for name in names
+        for value in ("", *options.get("choices", ()))
+    }
+    assert "--backend openai" in taken
+    assert taken & REFUSED.keys() == set()

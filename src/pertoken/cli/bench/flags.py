@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pertoken.cli.bench import workload_flags
+from pertoken.cli.bench.refused import check_supported
 from pertoken.cli.bench.values import (
     COUNT,
     NATURAL,
@@ -35,14 +36,6 @@ from pertoken.spec import limits
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue")
 _ROUTINGS = ("least_connections", "round_robin", "session")
-_ONLY_IN_VLLM = re.compile(
-    r"--(asr|bfcl|blazedit|hf|plot|random-mm|sonnet|spec-bench|speed-bench|timed-trace-label)-"
-    r"|--(chat-template-kwargs|config|custom-ensure-client-side-data|enable-multimodal-chat"
-    r"|no-stream|probe-request-rate"
-    r"|timeline-itl-thresholds|use-beam-search)$"
-)
-
-
 _PERCENTS = reader(
     lambda text: [float(part) for part in text.split(",")],
     lambda percents: all(0 <= percent <= 100 for percent in percents),
@@ -150,7 +143,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         for names, options in flags:
             group.add_argument(*names, **options)
     words = words[1:] if words and words[0] == "serve" else words
-    parsed, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
+    words = [_with_dashes(word) for word in words]
+    check_supported(words)
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
         raise _refusal(unknown)
     return parsed
@@ -162,8 +157,6 @@ def _with_dashes(word: str) -> str:
 
 def _refusal(unknown: list[str]) -> InputError:
     names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-    if lacking := [name for name in names if _ONLY_IN_VLLM.match(name)]:
-        return InputError(f"pertoken lacks vLLM's {', '.join(lacking)}; see --help")
     if "--api-key" in names:
         return InputError("a flag would show the key to other users; set OPENAI_API_KEY instead")
     if not names:
