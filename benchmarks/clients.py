@@ -2,11 +2,13 @@
 
     python benchmarks/clients.py [--repeats N] [--clients NAME...] [--only CASE...]
 
-Needs Linux, two cores and a C compiler. docs/performance.md explains each figure.
+Needs Linux, two cores and a C compiler. docs/performance.md explains each figure, and a run of
+every case with every client rewrites the table on that page.
 """
 
 import argparse
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -29,7 +31,9 @@ TOOLS = Path(os.environ.get("PERTOKEN_TOOLS", Path.home() / ".cache" / "pertoken
 CORES = sorted(os.sched_getaffinity(0))
 QUIET = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 TOKEN_IDS = {"pertoken": ["--prompt-format", "token_ids"], "rust": ["--prompt-token-ids"]}
-TITLES = {"pertoken": "pertoken", "rust": "vLLM, Rust", "python": "vLLM, Python"}
+TITLES = {"pertoken": "pertoken", "rust": f"vLLM {VLLM_VERSION}, Rust", "python": "vLLM, Python"}
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+CPU_ROW = "CPU per million tokens while streaming, 256 streams (s)"
 
 Figures = dict[str, float | str]
 
@@ -44,6 +48,7 @@ class Truth(msgspec.Struct):
     tokens: int
     tokens_per_s: float
     peak_streams: int
+    body_bytes: int
     requests: list[Served]
 
 
@@ -118,8 +123,8 @@ def streams_256(client: Client) -> Figures:
     done = client.run(1000, (1000, 200), "--max-concurrency", 256, detailed=True)
     millions = done.truth.tokens / 1e6
     return {
-        "CPU per million tokens, 256 streams (s)": done.cpu_streaming / millions,
-        "The same, from launch to exit (s)": done.cpu_whole / millions,
+        CPU_ROW: done.cpu_streaming / millions,
+        "CPU per million tokens, from launch to exit (s)": done.cpu_whole / millions,
         "Launch to first request, text (s)": done.to_first_request,
         "Peak memory, 256 streams (MB)": done.peak_bytes / 1e6,
         **done.ttft_errors("256 streams"),
@@ -172,6 +177,17 @@ def memory(client: Client) -> Figures:
     return figures
 
 
+def long_prompts(client: Client) -> Figures:
+    """Replies take 10 s, so that all requests are in flight together."""
+    if client.name != "pertoken":
+        return {}
+    done = client.run(1000, (128_000, 11), itl_ms=1000)
+    return {
+        "Peak memory, 1,000 prompts of 128,000 tokens at once (MB)": done.peak_bytes / 1e6,
+        "Size of those requests (MB)": done.truth.body_bytes / 1e6,
+    }
+
+
 def busy(client: Client) -> Figures:
     """As `streams_512`, while a busy loop shares the client's core."""
     if client.name != "pertoken":
@@ -183,7 +199,16 @@ def busy(client: Client) -> Figures:
 
 CASES: dict[str, Callable[[Client], Figures]] = {
     case.__name__: case
-    for case in (streams_256, streams_512, streams_1024, rate, token_ids, memory, busy)
+    for case in (
+        streams_256,
+        streams_512,
+        streams_1024,
+        rate,
+        token_ids,
+        memory,
+        long_prompts,
+        busy,
+    )
 }
 
 
@@ -293,6 +318,18 @@ def cell(values: list[Any]) -> str:
     return middle if low == high else f"{middle} ({low}–{high})"
 
 
+def markdown(table: dict[str, dict[str, list[Any]]], clients: list[str]) -> str:
+    lines = [["Figure", *(TITLES[name] for name in clients)], ["---", *["--:"] * len(clients)]]
+    for row, values in table.items():
+        lines.append([row, *(cell(values[name]) for name in clients)])
+        if row == CPU_ROW and "rust" in clients:
+            # Each run is divided by the Rust run next to it, since the machine's speed drifts.
+            pairs = (zip(values[name], values["rust"], strict=True) for name in clients)
+            ratios = (cell([own / rust for own, rust in each]) for each in pairs)
+            lines.append(["The same, against the Rust client", *ratios])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=3)
@@ -314,10 +351,11 @@ def main() -> None:
                     table[row][name].append(value)
                 if figures:
                     print(f"{case}, {name}:", *map(cell, zip(figures.values())), file=sys.stderr)
-    print("| |", " | ".join(TITLES[name] for name in commands), "|")
-    print("|---|" + "--:|" * len(commands))
-    for row, values in table.items():
-        print(f"| {row} |", " | ".join(cell(values[name]) for name in commands), "|")
+    print(text := markdown(table, list(commands)))
+    if commands.keys() == TITLES.keys() and set(flags.only) == CASES.keys():
+        page = re.sub(r"(?m)^\| Figure \|.*\n(\|.*\n)+", lambda _: text, PAGE.read_text("utf-8"))
+        PAGE.write_text(page, "utf-8")
+        print(f"Wrote the table in {PAGE}", file=sys.stderr)
 
 
 if __name__ == "__main__":
