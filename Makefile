@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt -e
 
-.PHONY: demo test test-real lint bench
+.PHONY: demo test test-real lint docs bench
 
 demo: $(VENV)/.cpu
 	$(BIN)/pertoken run src/pertoken/examples/quickstart.yaml -o results/demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/reference/generate.py
 
 bench: $(VENV)/.cpu
 	$(BIN)/python benchmarks/clients.py

@@ -1,9 +1,8 @@
-"""The manual's commands, studies, code and links are true, and no key is missing from it."""
+"""The manual's commands, studies, code and links are true."""
 
 import re
 import shlex
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import typer
@@ -12,11 +11,7 @@ import pertoken
 from pertoken.cli import VERBS
 from pertoken.cli.app import build_app
 from pertoken.cli.bench import flags as bench_flags
-from pertoken.spec.deployment import Deployment
-from pertoken.spec.host import Host, Slurm
-from pertoken.spec.load import Load
-from pertoken.spec.workload import Workload
-from pertoken.study.reader import KEYS, read_study
+from pertoken.study.reader import read_study
 from tests.results.builder import closed_loop, store_run, trial
 
 ROOT = Path(__file__).parents[1]
@@ -70,12 +65,6 @@ def test_the_python_example_picks_the_cheapest_row_within_the_slo(demo_results):
     assert min(names["rows"], key=lambda row: row.usd_per_million_output).meets_slo is False
     # 4 users send 4 / 0.3 s requests a second, so a peak of 40 × 1.2 needs 4 copies.
     assert names["best"].usd_per_month == pytest.approx(4 * 0.05 * 730)
-
-
-def test_every_key_of_a_study_is_named():
-    specs = (Deployment, Host, Slurm, Load, *get_args(Workload))
-    keys = {*KEYS, *(key for spec in specs for key in spec.__struct_fields__)}
-    assert {key for key in keys if not re.search(rf"`{key}[`:]", MANUAL)} == set()
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))

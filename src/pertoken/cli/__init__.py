@@ -12,6 +12,17 @@ VERBS = (
     *("serve", "export", "doctor", "sim"),
 )
 INTERRUPTED = 130
+EXIT_STATUSES = {
+    0: "The command did all that was asked.",
+    1: (
+        "It ran, but a run is invalid or missing, a gate failed, a fault was found, or output "
+        "could not be written."
+    ),
+    2: "The input is wrong, and nothing was started.",
+    INTERRUPTED: (
+        "It was interrupted. No server is left running, and only the requests in flight are lost."
+    ),
+}
 
 
 def main() -> None:

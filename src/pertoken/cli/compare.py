@@ -9,12 +9,12 @@ from pertoken.errors import InputError
 
 def command(
     base: Annotated[Path, typer.Argument(metavar="BASE", help="The earlier results folder.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later one.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later results folder.")],
     fail_on: Annotated[
         list[str] | None,
         typer.Option(
             metavar="FIGURE=SHARE",
-            help="Exit 1 if it got worse by more than this, like output_throughput=5%.",
+            help="Exit 1 if a row key got this much worse, like output_throughput=5%.",
         ),
     ] = None,
     price: flags.Price = None,

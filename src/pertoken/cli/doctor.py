@@ -27,7 +27,10 @@ def command(
     ] = None,
     nvidia_smi: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Saved `nvidia-smi`, -q, -q -x or topo -m. Repeatable."),
+        typer.Option(
+            metavar="FILE",
+            help="Saved output of `nvidia-smi`, alone or with `-q`, `-q -x` or `topo -m`.",
+        ),
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")] = False,
     prometheus: Annotated[

@@ -30,15 +30,23 @@ def command(
         typer.Option(metavar="NAME|PATH", help="Where production finds the model's weights."),
     ] = None,
     image: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: the measured image.")
+        str | None,
+        typer.Option(metavar="NAME", help="The engine's image. Default: the measured one."),
     ] = None,
     max_model_len: Annotated[
         int | None,
-        typer.Option(min=2, max=flags.LARGEST, metavar="N", help="Default: the measured length."),
+        typer.Option(
+            min=2,
+            max=flags.LARGEST,
+            metavar="N",
+            help="The most tokens in a request. Default: the measured length.",
+        ),
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="[IP:]PORT", help="For Compose. Default: 127.0.0.1:8000."),
+        typer.Option(
+            metavar="[IP:]PORT", help="For Compose: where it listens. Default: 127.0.0.1:8000."
+        ),
     ] = None,
     cache_claim: Annotated[
         str | None,

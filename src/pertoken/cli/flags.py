@@ -45,27 +45,38 @@ Model = Annotated[
 GpuFile = Annotated[Path | None, typer.Option(help="A CSV file of your own GPUs.")]
 Quantization = Annotated[
     str | None,
-    typer.Option(help="none, fp8, awq-int4, gptq-int4, mxfp4 or nvfp4. Default: the checkpoint's."),
+    typer.Option(
+        help="The weights' format: none, fp8, awq-int4, gptq-int4, mxfp4 or nvfp4. "
+        "Default: the checkpoint's."
+    ),
 ]
-KvCacheDtype = Annotated[str, typer.Option(callback=_kv_cache_dtype, help="auto or fp8.")]
+KvCacheDtype = Annotated[
+    str, typer.Option(callback=_kv_cache_dtype, help="The KV cache's format: auto or fp8.")
+]
 MaxNumSeqs = Annotated[
-    int | None, typer.Option(min=1, max=LARGEST, help="The largest batch. Default: vLLM's.")
+    int | None,
+    typer.Option(min=1, max=LARGEST, help="The most requests in a batch. Default: vLLM's."),
 ]
 MaxNumBatchedTokens = Annotated[
-    int | None, typer.Option(min=1, max=LARGEST, help="The tokens in a step. Default: vLLM's.")
+    int | None, typer.Option(min=1, max=LARGEST, help="The most tokens in a step. Default: vLLM's.")
 ]
 MemoryUtilization = Annotated[
-    float | None, typer.Option(callback=_share, help="A replica's share of a GPU. Default: 0.92.")
+    float | None,
+    typer.Option(callback=_share, help="A replica's share of a GPU's memory. Default: 0.92."),
 ]
 
 Price = Annotated[
     list[str] | None,
-    typer.Option(metavar="GPU=USD", help="Like h100=1.91 (per GPU-hour) or pro2000=99/month."),
+    typer.Option(
+        metavar="GPU=USD", help="A price, like h100=1.91 for a GPU-hour, or pro2000=99/month."
+    ),
 ]
 Prices = Annotated[Path | None, typer.Option(metavar="FILE", help="A price sheet, in YAML or CSV.")]
 Slo = Annotated[
     list[str] | None,
-    typer.Option(metavar="LIMIT", help="Like p99_ttft=2s or tokens_per_s_per_user=25."),
+    typer.Option(
+        metavar="LIMIT", help="A limit to meet, like p99_ttft=2s or tokens_per_s_per_user=25."
+    ),
 ]
 Utilization = Annotated[
     str | None, typer.Option(metavar="SHARE", help="The share of paid hours spent serving.")

@@ -13,7 +13,9 @@ def command(
         str,
         typer.Argument(help=f"One of {', '.join(EXAMPLES)}.", autocompletion=lambda: [*EXAMPLES]),
     ] = "quickstart",
-    out: Annotated[Path, typer.Option("--out", "-o", help="Where it goes.")] = Path("study.yaml"),
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
+        "study.yaml"
+    ),
     force: Annotated[bool, typer.Option("--force", help="Replace that file.")] = False,
 ) -> None:
     """Write a commented study to start from."""

@@ -1,15 +1,19 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pertoken.cli import flags
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, MOST_REPLICAS
 
-_SEARCHED = "Searched if you leave it out."
-_LENGTH = "Tokens in each request. A --traffic log's mean replaces the default."
-Tokens = Annotated[int, typer.Option(min=1, max=flags.LARGEST, help=_LENGTH)]
-Gpus = Annotated[int | None, typer.Option(min=1, max=MOST_REPLICAS, help=_SEARCHED)]
+
+def _searched(what: str) -> Any:
+    return typer.Option(min=1, max=MOST_REPLICAS, help=f"{what}. Default: searched.")
+
+
+def _length(what: str) -> Any:
+    text = f"The tokens in each {what}. A --traffic log's mean replaces the default."
+    return typer.Option(min=1, max=flags.LARGEST, help=text)
 
 
 def _rate(value: float | None) -> float | None:
@@ -22,30 +26,43 @@ def command(
     context: typer.Context,
     model: flags.Model,
     gpu: Annotated[
-        list[str] | None, typer.Option(help="May be repeated. Default: the whole catalogue.")
+        list[str] | None,
+        typer.Option(help="A GPU to consider, like h100. Default: the whole catalogue."),
     ] = None,
     gpu_file: flags.GpuFile = None,
-    gpu_count: Gpus = None,
-    tensor_parallel: Gpus = None,
-    pipeline_parallel: Gpus = None,
+    gpu_count: Annotated[int | None, _searched("How many GPUs to use")] = None,
+    tensor_parallel: Annotated[int | None, _searched("The tensor parallel size")] = None,
+    pipeline_parallel: Annotated[int | None, _searched("The pipeline parallel size")] = None,
     data_parallel: Annotated[
         int | None,
-        typer.Option(min=1, max=MOST_REPLICAS, help="Searched for a mixture of experts."),
+        typer.Option(
+            min=1,
+            max=MOST_REPLICAS,
+            help="The data parallel size. Default: searched for a mixture of experts.",
+        ),
     ] = None,
     expert_parallel: Annotated[
-        bool | None, typer.Option(help="Default: on where the search adds data parallel.")
+        bool | None,
+        typer.Option(
+            help="Keep whole experts on each GPU. Default: on if the search adds data parallel."
+        ),
     ] = None,
-    replicas: Gpus = None,
+    replicas: Annotated[int | None, _searched("The number of servers")] = None,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KvCacheDtype = "auto",
     max_model_len: Annotated[
-        int | None, typer.Option(min=2, max=flags.LARGEST, help="Default: input plus output.")
+        int | None,
+        typer.Option(
+            min=2,
+            max=flags.LARGEST,
+            help="The most tokens in a request. Default: input plus output.",
+        ),
     ] = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
     gpu_memory_utilization: flags.MemoryUtilization = None,
-    input_tokens: Tokens = 1024,
-    output_tokens: Tokens = 128,
+    input_tokens: Annotated[int, _length("prompt")] = 1024,
+    output_tokens: Annotated[int, _length("reply")] = 128,
     rate: Annotated[
         float | None,
         typer.Option(
@@ -56,7 +73,10 @@ def command(
     concurrency: Annotated[
         int | None,
         typer.Option(
-            min=1, max=flags.LARGEST, help="Users. With no load or SLO, the knee is found."
+            min=1,
+            max=flags.LARGEST,
+            help="Users in a closed loop. Default: where throughput levels off, if there is no "
+            "load or SLO.",
         ),
     ] = None,
     requests: Annotated[
@@ -64,7 +84,7 @@ def command(
         typer.Option(
             min=1,
             max=flags.LARGEST,
-            help="Default: four for each user, or the steady state at a rate.",
+            help="The requests in the run. Default: four for each user, or steady state at a rate.",
         ),
     ] = None,
     price: flags.Price = None,

@@ -9,9 +9,12 @@ from pertoken.cli.study_command import StudyFile
 def command(
     file: StudyFile = Path("study.yaml"),
     deployment: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Its number in run --dry-run.")
+        int | None, typer.Option(min=1, metavar="N", help="Which one, by its number in a dry run.")
     ] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The port to listen on. Default: a free one."),
+    ] = None,
     compose: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Start nothing; write files for Docker Compose here."),

@@ -14,13 +14,19 @@ def command(
     context: typer.Context,
     model: flags.Model,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
     gpu: Annotated[str, typer.Option(help="The GPU to imitate.")] = "h100",
     gpu_file: flags.GpuFile = None,
     tensor_parallel: Annotated[
         int,
         typer.Option(
-            "--tensor-parallel", "--tensor-parallel-size", min=1, max=MOST_REPLICAS, help="TP size."
+            "--tensor-parallel",
+            "--tensor-parallel-size",
+            min=1,
+            max=MOST_REPLICAS,
+            help="The tensor parallel size.",
         ),
     ] = 1,
     pipeline_parallel: Annotated[
@@ -30,13 +36,17 @@ def command(
             "--pipeline-parallel-size",
             min=1,
             max=MOST_REPLICAS,
-            help="PP size.",
+            help="The pipeline parallel size.",
         ),
     ] = 1,
     data_parallel: Annotated[
         int,
         typer.Option(
-            "--data-parallel", "--data-parallel-size", min=1, max=MOST_REPLICAS, help="DP size."
+            "--data-parallel",
+            "--data-parallel-size",
+            min=1,
+            max=MOST_REPLICAS,
+            help="The data parallel size.",
         ),
     ] = 1,
     expert_parallel: Annotated[
@@ -50,7 +60,12 @@ def command(
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KvCacheDtype = "auto",
     max_model_len: Annotated[
-        int | None, typer.Option(min=2, max=flags.LARGEST, help="Default: the model's own limit.")
+        int | None,
+        typer.Option(
+            min=2,
+            max=flags.LARGEST,
+            help="The most tokens in a request. Default: the model's own limit.",
+        ),
     ] = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_num_batched_tokens: flags.MaxNumBatchedTokens = None,
@@ -59,7 +74,9 @@ def command(
         bool, typer.Option("--enforce-eager", help="Use no CUDA graphs.")
     ] = False,
     enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse shared prefixes.")] = True,
-    served_model_name: Annotated[str | None, typer.Option(help="Default: MODEL.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in the API. Default: MODEL.")
+    ] = None,
 ) -> None:
     """Serve a simulated model, to rehearse a study without its GPUs.
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 StudyFile = Annotated[Path, typer.Argument(metavar="[STUDY]", help="The study file.")]
 Out = Annotated[
     Path | None,
-    typer.Option("--out", "-o", help="The results folder. Default: results/NAME by the study."),
+    typer.Option("--out", "-o", help="The results folder. Default: results/NAME beside the study."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Measure finished trials again.")]
 MaxCost = Annotated[

@@ -46,28 +46,42 @@ class Layout(NamedTuple):
 
 
 class CommandEngine(Spec, frozen=True, kw_only=True):
-    """Any OpenAI-compatible server. Words of the command may hold {model}, {port} and the like."""
+    """Any OpenAI-compatible server, started by a command of your own."""
 
     command: tuple[str, ...]
+    """The command that starts one replica. Its words may hold placeholders such as `{model}`,
+    `{port}` and `{max_model_len}`."""
 
 
 class KvStore(Spec, frozen=True, kw_only=True):
-    """Where replicas share KV blocks: a folder on the host, or a Redis that the host can reach."""
+    """Where replicas share their KV cache. It is either a folder or a Redis server."""
 
     folder: str | None = None
+    """A folder on the host."""
     redis: str | None = None
+    """The `HOST:PORT` of a Redis server that the host can reach. Its password goes in the variable
+    `LMCACHE_RESP_PASSWORD`."""
 
 
 class RolePool(Spec, frozen=True, kw_only=True):
+    """The replicas of one role."""
+
     replicas: Replicas = 1
+    """How many replicas have this role."""
     gpu: str | None = None
+    """The kind of GPU that they run on, if the host has several kinds. Default: any."""
 
 
 class Roles(Spec, frozen=True, kw_only=True):
+    """Separate replicas for prefill and decode, which share a KV store."""
+
     prefill: RolePool = RolePool()
+    """The replicas that read prompts. Default: one replica."""
     decode: RolePool = RolePool()
-    # The wait between prefill and decode. A prefill replica answers before its KV is stored.
+    """The replicas that generate replies. Default: one replica."""
     handoff: Seconds = HANDOFF
+    """The wait between prefill and decode. It is needed because a prefill replica answers before
+    its KV cache has reached the store."""
 
     @property
     def replicas(self) -> int:
@@ -78,36 +92,67 @@ class Roles(Spec, frozen=True, kw_only=True):
 
 
 class Deployment(Spec, frozen=True, kw_only=True):
+    """A model, the engine that serves it, and its layout on the GPUs."""
+
     model: str
-    # A label for reports, and the family within which its model is ranked. See NO_EFFECT.
+    """A model's name on the Hugging Face Hub, or a folder. For llama.cpp or a command, it may also
+    be a GGUF file, or `org/repo:Q4_K_M`."""
     name: str | None = None
+    """A label for reports. Changing it does not make new trials."""
     family: str | None = None
+    """Models of one family are ranked together, and their answers are compared. Default: inferred
+    from the model's name."""
     engine: Literal["vllm", "sglang", "tensorrt-llm", "llama.cpp", "sim"] | CommandEngine = "vllm"
-    # For a host that runs containers. Left out: a pinned image of the engine.
+    """The server to start. `sim` is pertoken's simulator."""
     image: str | None = None
+    """The engine's image, on a host that runs containers. Default: a pinned image."""
     tensor_parallel: Replicas = 1
+    """The number of GPUs over which each layer is split. With `auto`, pertoken tries the layouts
+    that should fit."""
     pipeline_parallel: Replicas = 1
-    # Copies of the attention layers inside one replica, each on its own GPUs.
+    """The number of stages into which the layers are divided, each on its own GPUs."""
     data_parallel: Replicas = 1
-    # Each GPU of a replica holds whole experts, and not a slice of every expert.
+    """The number of copies of the attention layers inside one replica, each on its own GPUs. It is
+    meant for a mixture of experts."""
     expert_parallel: bool = False
-    # In a study, None fills the host. In a stored run, None means that the layout is unknown.
+    """Whether each GPU of a replica holds whole experts, and not a slice of every expert."""
+    # In a stored run, None means that the layout is unknown.
     replicas: Replicas | None = None
+    """The number of servers. If you ask for more replicas than fit, they share GPUs and split 80%
+    of each GPU's memory. Default: as many as fill the host."""
     max_model_len: Count | None = None
+    """The most tokens in one request, input and output together. Default: enough for the
+    workloads."""
     args: tuple[str, ...] = ()
+    """Arguments for the engine's command line. A flag that contradicts a key of the study is
+    refused."""
     env: dict[str, str] = {}
+    """Environment variables for the engine."""
     trust_remote_code: bool = False
+    """Whether the engine may run the model's own code."""
     balancer: Literal["nginx", "direct"] = "nginx"
+    """What spreads requests over the replicas. With `direct`, the load generator does it, as also
+    happens when NGINX is not installed."""
     routing: Routing = "least_connections"
+    """How the balancer picks a replica. `session` keeps each user on one replica."""
     kv_cache: Literal["none", "gpu", "cpu"] | KvStore | None = None
+    """Where the KV cache of earlier requests is kept: nowhere, in the GPU's prefix cache, also in
+    host memory, or in a shared store. Once it is given, `none` is measured too, as the baseline.
+    Default: as the engine decides."""
     kv_connector: Literal["lmcache", "vllm"] = "lmcache"
+    """What moves the KV cache out of the GPU: LMCache, or vLLM's own offloading, which cannot use
+    Redis."""
     kv_memory_gib: Positive = 8.0
+    """The host memory for each replica's KV cache, in GiB."""
     roles: Roles | None = None
+    """Runs prefill and decode on separate replicas."""
     start_limit: Seconds = 1800.0
-    # False starts it even where the planner says that it cannot fit.
+    """The longest wait for a replica to start."""
     check_fit: bool = True
-    # How many times the servers are started. Every trial is measured on each start.
+    """With `false`, the deployment is started even if the planner says that it cannot fit."""
     starts: Repeats = 1
+    """How many times the servers are started. Every trial is measured on each start, so intervals
+    include the variation between starts."""
 
     def __post_init__(self) -> None:
         check_variable_names(self.env)

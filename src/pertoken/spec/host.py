@@ -26,15 +26,21 @@ _SHELL_SYNTAX = re.compile(r"^(\d?[|&;<>]+|`)|^(?=\S*$)\S*?(&&|\|\|?|;$)|(\$)[A-
 
 
 class Slurm(Spec, frozen=True, kw_only=True):
+    """An allocation of nodes in a Slurm cluster."""
+
     partition: str | None = None
-    # The default is all the nodes of the allocation that pertoken runs in, or else one node.
+    """The partition to ask for. Default: the cluster's."""
     nodes: NodeCount | None = None
+    """How many whole nodes to ask for. Default: all those of the allocation that pertoken runs in,
+    or else `load_nodes`."""
     gpus_per_node: Annotated[Count, Meta(extra={"range": (1, MOST_GPUS_PER_NODE)})] | None = None
+    """How many GPUs to ask for on each node."""
     time: Seconds | None = None
-    # Extra arguments for salloc.
+    """The allocation's time limit. Default: the cluster's."""
     args: tuple[str, ...] = ()
-    # How many of the nodes run a load generator.
+    """More arguments for `salloc`."""
     load_nodes: NodeCount = 1
+    """How many of the nodes run a load generator."""
 
     def __post_init__(self) -> None:
         if self.nodes and self.load_nodes > self.nodes:
@@ -48,24 +54,40 @@ class Slurm(Spec, frozen=True, kw_only=True):
 
 
 class Host(Spec, frozen=True, kw_only=True):
+    """A machine, and how to reach it."""
+
     ssh: str | None = None
+    """An SSH alias, or `USER@HOST`. Default: this machine."""
     ssh_config: FilePath | None = None
+    """A configuration file for SSH, as in `ssh -F`."""
     ssh_key: FilePath | None = None
+    """A private key, as in `ssh -i`."""
     ssh_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
-    # An interpreter on the host that has this version of pertoken.
+    """The port, as in `ssh -p`."""
     python: str | None = None
-    # The agent's environment, which every server inherits.
+    """An interpreter on the host that has this version of pertoken. Default: pertoken installs
+    itself there."""
     env: dict[str, str] = {}
+    """Environment variables for pertoken's agent on the host, and for every server that it
+    starts."""
     slurm: Slurm | None = None
+    """Runs the trials in a Slurm allocation."""
     runtime: Literal["process", "docker", "podman"] = "process"
-    # Extra arguments for `docker run` or `podman run`.
+    """Whether servers run as plain processes or in containers."""
     container_args: tuple[str, ...] = ()
+    """More arguments for `docker run` or `podman run`."""
     nginx_image: str | None = None
+    """The image of NGINX, on a host that runs containers. Default: a pinned image."""
     gpu: str | None = None
+    """The kind of GPU, like `h100`. Give it where it cannot be detected, or to simulate the host.
+    Default: detected."""
     gpu_count: Annotated[int, Meta(ge=1, le=MOST_GPUS_PER_NODE)] | None = None
-    # Commands that rent the machine and give it back. They run on the controller.
+    """The number of GPUs on each node. A count below the real one limits the study to that many.
+    Default: detected."""
     acquire: tuple[str, ...] = ()
+    """A command that rents the machine. It runs where pertoken does, before it connects."""
     release: tuple[str, ...] = ()
+    """A command that gives the machine back. It runs when the host's work ends, however it ends."""
 
     def __post_init__(self) -> None:
         _check_command("acquire", self.acquire)

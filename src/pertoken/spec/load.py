@@ -16,31 +16,53 @@ HIGHEST_SHARE = 0.95
 
 
 class Ramp(Spec, frozen=True, kw_only=True):
+    """A rate that changes during the run."""
+
     start: Rate
+    """The rate at the first request, in requests a second."""
     end: Rate
+    """The rate at the last request, in requests a second."""
     strategy: Literal["linear", "exponential"] = "linear"
+    """How the rate moves from one to the other."""
 
 
 class Load(Spec, frozen=True, kw_only=True):
-    """With no rate, ramp or trace times, all requests are due at once: a burst or closed loop."""
+    """When requests are sent. With no concurrency, rate, ramp or trace times, they are all sent at
+    once, in a burst."""
 
     concurrency: Users | None = None
+    """The most requests in flight. Without a rate, it is the number of users in a closed loop. With
+    `auto`, pertoken searches for the highest number that meets the SLO."""
     rate: Rate | None = None
+    """Requests a second. With `auto`, pertoken searches for the highest rate that meets the SLO.
+    `inf` is the same as no rate."""
     arrivals: Literal["poisson", "constant", "gamma", "trace"] = "poisson"
+    """How the gaps between requests are drawn. `trace` sends each row of a trace at its own
+    time."""
     burstiness: Positive = 1.0
+    """The shape of `gamma` arrivals. 1 is Poisson, and less is burstier."""
     ramp: Ramp | None = None
-    # Multiplies a trace's times: 0.5 replays it twice as fast.
+    """A changing rate, in place of `rate`."""
     time_scale: Positive = 1.0
+    """Multiplies a trace's times: 0.5 replays it twice as fast."""
     requests: Count | None = None
+    """How many requests to send. With neither this nor `duration`, a whole run sends four times the
+    concurrency (at least 16), a minute at the rate, a burst of 100, or the whole trace."""
     duration: Seconds | None = None
-    # Measure only a window after the ramp. `requests` or `duration` is then the window's size.
+    """How long to send for."""
     steady: bool = False
-    # Requests sent first and not measured. Left out: a few waves of short ones, in a study.
+    """Whether to measure only a window in steady state, after the load has ramped up. `requests` or
+    `duration` is then the window's size. Default: `true` for a concurrency or a rate with neither
+    of those keys, unless the workload is a trace, has conversations or runs out of rows."""
     warmup: Natural | None = None
+    """How many requests are sent first, and not measured. Default: a few waves with short
+    replies."""
     repeats: Repeats = 1
+    """How many runs are made on each start of the servers, each with its own seed."""
     workers: Annotated[Count, Meta(extra={"range": (1, limits.MOST_WORKERS)})] = 1
-    # The longest wait for a token.
+    """How many processes send the load. Default: `auto`, which chooses by the load."""
     stall_limit: Seconds = 3600.0
+    """A request fails after this long without a token."""
 
     def __post_init__(self) -> None:
         if bool(self.rate) + bool(self.ramp) + (self.arrivals == "trace") > 1:

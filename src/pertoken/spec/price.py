@@ -15,15 +15,33 @@ from pertoken.units import usd_text
 
 HOURS_PER_MONTH = 730
 MOST_PRICES = 1000
-FIELDS = (
-    *("price", "per", "source", "date"),
-    *("purchase", "lifetime", "watts", "other_watts", "pue", "electricity"),
-)
+_OWNED_FIELDS = {
+    "purchase": "What owned hardware cost, in US dollars, in place of `price`. Type: number.",
+    "lifetime": "The time over which the purchase is spread, like `3y`. Type: text.",
+    "watts": "What the GPUs draw under load, if the run did not measure it. Type: number.",
+    "other_watts": (
+        "The watts that the rest of the machine draws at all hours. Type: number. Default: 0."
+    ),
+    "pue": "Power usage effectiveness, which multiplies the electricity. Type: number. Default: 1.",
+    "electricity": "The price of a kWh, in US dollars. Type: number.",
+}
+FIELDS = {
+    "price": (
+        "The rent in US dollars: `1.91` for a GPU-hour, or with a unit, like `99/month` or "
+        "`15.28/machine-hour`. Type: number or text."
+    ),
+    "per": (
+        "The unit, if the amount has none, like `machine-hour`. Type: text. Default: one GPU for "
+        "an hour."
+    ),
+    "source": "Where the price came from. Reports show it. Type: text.",
+    "date": "When the price was valid. Reports show it. Type: text.",
+    **_OWNED_FIELDS,
+}
 NO_PRICE = (
     *("", "-", "–", "—", "n/a", "na", "nan", "none", "null", "tbd"),
     *("contact sales", "contact us", "on request", "sold out", "unavailable"),
 )
-_OWNED_FIELDS = FIELDS[4:]
 _HOURS = {
     **dict.fromkeys(("s", "sec", "second"), 1 / 3600),
     **dict.fromkeys(("min", "minute"), 1 / 60),

@@ -17,7 +17,9 @@ class ApiPrice(Spec, frozen=True, kw_only=True, omit_defaults=True):
     """USD per million tokens."""
 
     input: float
+    """US dollars per million input tokens."""
     output: float
+    """US dollars per million output tokens."""
     # Where it was looked up, and on which day.
     source: str | None = None
     date: str | None = None

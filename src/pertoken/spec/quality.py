@@ -18,18 +18,21 @@ FEWEST_TEXTS = 8
 
 
 class Quality(Spec, frozen=True, kw_only=True):
-    """With its defaults, it is the built-in check."""
+    """How each deployment's answers are compared with those of its family's first deployment."""
 
-    # The share of tasks that a variant may lose, and by which its perplexity may rise.
     tolerance: Annotated[float, Meta(extra={"kind": "share"})] = TOLERANCE
-    # The text on which token probabilities are compared, in place of the built-in passages.
+    """The share of tasks that a variant may lose, and by which its perplexity may rise."""
     prompts: FilePath | None = None
-    # The tasks of each kind. The default depends on whether the host has GPUs.
+    """At least 8 prompts, written as for a `custom` workload, on which token probabilities are
+    compared. Default: built-in text."""
     samples: Annotated[int, Meta(ge=4, le=1000)] | None = None
+    """How many tasks of each kind are asked. Default: 64, or 8 on a host without GPUs."""
     seed: Natural = 0
-    # The names of lm-evaluation-harness's tasks, or task files, and the most examples of each.
+    """Another seed picks other questions."""
     lm_eval: tuple[str, ...] = ()
+    """Tasks of lm-evaluation-harness, by name or as `.yaml` files."""
     lm_eval_limit: Count | None = None
+    """The most examples of each of those tasks. Default: all."""
 
 
 def read_quality(node: YamlNode | None) -> Quality | None:

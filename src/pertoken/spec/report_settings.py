@@ -29,6 +29,17 @@ __all__ = [
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 SPECIAL_LATENCIES = ("visible_ttft", "planned_ttft", "planned_e2el", "first_ttft", "return_ttft")
+LATENCY_MEANINGS = {
+    "ttft": "The time to first token (TTFT), from sending a request to its first token.",
+    "tpot": "The time per output token (TPOT) of a request, after its first token.",
+    "itl": "The inter-token latency (ITL), which is the gap between two chunks of a reply.",
+    "e2el": "The end-to-end latency (E2EL), from sending a request to its last token.",
+    "visible_ttft": "The time to the first text that is not reasoning.",
+    "planned_ttft": "The TTFT from when the request was due, so with any wait in the client.",
+    "planned_e2el": "The E2EL from when the request was due, so with any wait in the client.",
+    "first_ttft": "The TTFT of the first turn of a conversation.",
+    "return_ttft": "The TTFT of the later turns of a conversation.",
+}
 LIMITS = (
     *(f"{stat}_{name}" for name in LATENCIES for stat in ("mean", "median", "p90", "p95", "p99")),
     *(f"{stat}_{name}" for name in SPECIAL_LATENCIES for stat in ("median", "p99")),
@@ -42,22 +53,29 @@ _LEAST_UTILIZATION = 1e-6
 class ReportSettings(Spec, frozen=True, kw_only=True):
     """A field that is None inherits its value from the study."""
 
-    # The keys are names of GPUs, hosts or KV stores.
     prices: dict[str, Price] = {}
-    # Limits in seconds, keyed like "p99_ttft", and SPEED_LIMIT.
+    """The price of each GPU, host, `cpu`, `folder` or `redis`, like `{h100: 1.91}`, or the name of
+    a price sheet. Type: map or file."""
+    # The latencies are in seconds.
     slo: dict[str, float] = {}
-    # Whether to pay for every GPU of the host (the default), or only for those that were used.
+    """The limits that a run must meet to win, like `{p99_ttft: 2s}`."""
     bill: Literal["host", "used"] | None = None
-    # The share of the paid hours that are spent serving at the measured throughput.
+    """Whether you pay for every GPU of the host, or only for those that served. Default: `host`."""
     utilization: float | None = None
-    # An input token's price as a share of an output token's, where that cannot be fitted.
+    """The share of the paid hours that are spent serving at the measured throughput. Type: share.
+    Default: 100%."""
     input_price_ratio: float | None = None
-    # The keys are models, or ANY_MODEL.
+    """An input token's price as a share of an output token's. It splits the cost between them where
+    the runs cannot. Type: share."""
     api_prices: dict[str, ApiPrice] = {}
-    # With traffic, set-ups are ranked by the monthly bill of the fleet that serves it.
+    """An API's price to compare with, or one under each model's name. A price may also be written
+    as `0.15/0.60`, or as `PROVIDER/MODEL` to look it up. Type: map or text."""
     traffic: Traffic | None = None
-    # The share by which a fleet's capacity must exceed the peak traffic.
+    """The requests a second that you must serve. Set-ups are then ranked by the monthly bill of the
+    fleet that serves them. Type: number, map or file."""
     headroom: float | None = None
+    """The share by which a fleet's capacity must exceed the peak traffic. Type: share. Default:
+    20%."""
 
     def __post_init__(self) -> None:
         for name, seconds in self.slo.items():

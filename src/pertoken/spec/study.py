@@ -15,6 +15,37 @@ from pertoken.spec.workload import Workload
 
 LOCAL = "local"
 Searched = Literal["concurrency", "rate"]
+# A study file has these keys, and the fields of ReportSettings.
+STUDY_KEYS = {
+    "name": "The name of the results folder. Type: text. Default: the file's name.",
+    "hosts": (
+        "The machines to measure on, each under a name of your choice. Type: map of hosts. "
+        "Default: this machine."
+    ),
+    "deployments": (
+        "What to start. An entry may be only a model's name. Type: list of deployments. Default: "
+        "required."
+    ),
+    "workload": "Which prompts are sent. Type: map. Default: `random`.",
+    "load": (
+        "When they are sent. With `auto`, pertoken searches for the highest load that meets the "
+        "SLO. Type: map or `auto`. Default: a burst."
+    ),
+    "quality": (
+        "Whether to check that answers did not get worse. Type: map, `auto` or `off`. Default: "
+        "`off`, but `auto` in `pertoken tune`."
+    ),
+}
+# An entry of `deployments` has these keys, and the fields of Deployment.
+DEPLOYMENT_KEYS = {
+    "flags": (
+        "The engine's flags without their dashes, like `{max-num-seqs: [128, 256]}`. Each value "
+        "in a list is measured. Type: map."
+    ),
+    "hosts": "The names of the hosts that it runs on. Type: list of text. Default: all.",
+    "workload": "A workload for this deployment alone. Type: map. Default: the study's.",
+    "load": "A load for this deployment alone. Type: map or `auto`. Default: the study's.",
+}
 
 
 class Scenario(Spec, frozen=True):

@@ -15,7 +15,17 @@ from pertoken.spec.limits import LEAST_RATE, MOST_RATE, limit_text
 from pertoken.spec.values import Spec
 
 HOURS = 24
-_KEYS = ("peak", "mean", "night", "hourly", "path", "columns", "model")
+KEYS = {
+    "peak": "The highest rate, in requests a second. It sizes the fleet. Type: number.",
+    "mean": "The mean rate, which decides how busy the fleet is. Type: number. Default: the peak.",
+    "night": "The lowest rate of a day that rises and falls as a sine wave. Type: number.",
+    "hourly": "The rate in each hour of a day. Type: list of 24 numbers.",
+    "path": "A request log to take the rates from, in place of the keys above. Type: file.",
+    "columns": (
+        "The log's names for its columns, like `{time: received}`. Type: map. Default: detected."
+    ),
+    "model": "Counts only the log's rows for this model. Type: text. Default: all rows.",
+}
 _KEY_SETS = (["peak"], ["mean", "peak"], ["night", "peak"], ["hourly"], ["hourly", "peak"])
 _FORMS = 'requests a second, like "40", "peak=40,mean=18" or "peak=40,night=8", or a request log'
 _RATE = re.compile(
@@ -112,8 +122,8 @@ def read_traffic(node: YamlNode) -> Traffic:
 
 
 def _of_rates(texts: dict[str, str], hourly: list[str] | None) -> Traffic:
-    if unknown := next((key for key in texts if key not in _KEYS), None):
-        raise InputError(f'traffic has no key "{unknown}"{did_you_mean(unknown, _KEYS)}')
+    if unknown := next((key for key in texts if key not in KEYS), None):
+        raise InputError(f'traffic has no key "{unknown}"{did_you_mean(unknown, KEYS)}')
     if sorted([*texts, *(() if hourly is None else ["hourly"])]) not in _KEY_SETS:
         raise InputError(
             "traffic takes a peak, alone or with one of mean, night and hourly; or only hourly; "

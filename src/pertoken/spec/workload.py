@@ -36,19 +36,28 @@ def check_range_ratio(ratio: float | None) -> None:
 
 
 class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
+    """Which prompts are sent, and how long the replies are. Every kind of workload has these
+    keys."""
+
     endpoint: Endpoint = "completions"
+    """The API that is called. Only `pertoken bench` can measure `embeddings` and `rerank`."""
     seed: Natural = 0
+    """Decides the lengths, the rows and the arrival times."""
     ignore_eos: bool = True
-    # With token ids, the server need not tokenize. Only synthetic prompts can be sent as ids.
+    """Whether a reply runs to its full length, even if the model would end it sooner."""
     prompt_format: Literal["text", "token_ids"] = "text"
-    # Send the same prompts in every run, so that they can hit the server's prefix cache.
+    """With token ids, the server need not tokenize. Only made-up prompts can be sent as ids."""
     reuse_prompts: bool = False
+    """Whether every run sends the same prompts, so that they can hit the server's prefix cache."""
     extra_body: dict[str, Any] = {}
-    # Limit chat replies with max_tokens, for a server that does not know max_completion_tokens.
+    """More keys for each request's body, like `{temperature: 0}`. They replace pertoken's own."""
     legacy_max_tokens: bool = False
-    # Each request names one of these adapters as its model.
+    """Limits chat replies with `max_tokens`, for a server that does not know
+    `max_completion_tokens`."""
     lora_modules: tuple[str, ...] = ()
+    """LoRA adapters that the server has. Each request names one of them as its model."""
     lora_assignment: Literal["random", "round-robin"] = "random"
+    """How a request's adapter is picked."""
     _file_key: ClassVar[str] = "path"
 
     @property
@@ -95,22 +104,29 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class Random(_Workload, frozen=True, kw_only=True, tag="random"):
+    """Prompts of exact lengths."""
+
     input_tokens: Length = 1024
+    """The length of a prompt."""
     output_tokens: Length = 128
-    # A length L is drawn from L × (1 ± the ratio).
+    """The length of a reply."""
     range_ratio: Ratio = 0.0
-    # The default is the same as `range_ratio`.
+    """Each length L is drawn from L × (1 ± this ratio), so 0 gives fixed lengths. It must be below
+    1."""
     output_range_ratio: Ratio | None = None
-    # One of `prefixes` shared prefixes comes before the input, on top of its length.
+    """The same for the replies alone. Default: `range_ratio`."""
     prefix_tokens: ExtraLength = 0
+    """The length of a shared prefix, which comes on top of `input_tokens`."""
     prefixes: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
-    # A text file from which the prompts are cut, in place of made-up words.
+    """How many different shared prefixes there are."""
     text: FilePath | None = None
-    # The texts in a request for embeddings, or the documents in one to rerank.
+    """A text from which the prompts are cut. Default: made-up words."""
     batch_size: Annotated[int, Meta(ge=1, le=MOST_BATCH)] = 1
-    # A reranker reads the query with each document, and `input_tokens` is the length of that pair.
-    # An embedding model reads them apart: each has that length, and the query is one of the batch.
+    """The number of texts in a request for embeddings, or of documents in one to rerank."""
     reranker: bool = True
+    """A reranker reads the query with each document, and `input_tokens` is the length of that pair.
+    With `false`, an embedding model reads them apart: each has that length, and the query is one of
+    the batch."""
     _file_key: ClassVar[str] = "text"
 
     def __post_init__(self) -> None:
@@ -131,57 +147,86 @@ class Random(_Workload, frozen=True, kw_only=True, tag="random"):
 
 
 class ShareGpt(_Workload, frozen=True, kw_only=True, tag="sharegpt"):
+    """The first question of each conversation in a ShareGPT file."""
+
     path: FilePath
-    # The default is the length of the recorded reply.
+    """The ShareGPT file."""
     output_tokens: Length | None = None
+    """The length of a reply. Default: that of the recorded reply."""
     shuffle: bool = True
-    # Start again, with a new salt, when the rows run out.
+    """Whether the rows are sent in random order."""
     oversample: bool = True
+    """Whether to start again when the rows run out. Repeated rows get new first tokens, so that
+    they miss the prefix cache."""
 
 
 class Custom(_Workload, frozen=True, kw_only=True, tag="custom"):
+    """Your own prompts, messages or request bodies, or an OpenAI batch file."""
+
     path: FilePath
-    # The default is a row's own length, or else 256.
+    """The file of prompts."""
     output_tokens: Length | None = None
+    """The length of a reply. Default: the row's own, or else 256."""
     shuffle: bool = True
+    """Whether the rows are sent in random order."""
     oversample: bool = True
-    # Wrap prompts for the completions endpoint in the model's chat template, if it has one.
+    """Whether to start again when the rows run out. Repeated rows get new first tokens, so that
+    they miss the prefix cache."""
     chat_template: bool = True
+    """Whether prompts for the completions endpoint are wrapped in the model's chat template, if it
+    has one."""
     columns: Columns = {}
+    """The file's names for its columns, like `{input_tokens: size}`. Default: detected."""
 
 
 class Trace(_Workload, frozen=True, kw_only=True, tag="trace"):
+    """Your request log, or a Mooncake, Azure or BurstGPT trace."""
+
     path: FilePath
-    # The columns show the format. With "log", all of a published trace is read before it is sent.
+    """The log, in CSV or JSON Lines."""
     format: Literal["auto", "mooncake", "azure", "burstgpt", "log"] = "auto"
-    # The tokens per hash id, and the seconds per unit of time. The defaults are Mooncake's.
+    """The columns usually show the format. With `log`, all of a published trace is read before it
+    is sent."""
     block_tokens: Length = 512
+    """The tokens that each hash id stands for. The default is Mooncake's."""
     time_unit: Positive = 0.001
-    # Keep only this model's rows.
+    """The seconds in one unit of the trace's times. The default is Mooncake's."""
     model: str | None = None
-    # Draw rows at random and without end, and ignore their times.
+    """Keeps only this model's rows. Default: all rows."""
     shuffle: bool = False
-    # The rows' own requests, or made-up words of their lengths. "auto" sends what the rows have.
+    """Whether to draw rows at random and without end, and ignore their times."""
     send: Literal["auto", "requests", "lengths"] = "auto"
+    """Whether to send the rows' own requests, or made-up words of their lengths. `auto` sends what
+    the rows have."""
     columns: Columns = {}
+    """The file's names for its columns, like `{input_tokens: size}`. Default: detected."""
 
 
 class Sessions(_Workload, frozen=True, kw_only=True, tag="sessions"):
     """Conversations: a turn carries the system prompt, the user's history and earlier replies."""
 
     users: Users = 16
-    # The size of all conversations as a multiple of the KV capacity. It replaces `users`.
+    """How many users each hold one conversation."""
     working_set: Annotated[float, Meta(gt=0, le=MOST_WORKING_SET)] | None = None
+    """The size of all conversations together, as a multiple of the GPUs' KV cache. It replaces
+    `users`."""
     system_tokens: ExtraLength = 256
+    """The length of the system prompt, which all users share."""
     history_tokens: ExtraLength = 2048
+    """The length of each user's own history before the first turn."""
     turns: Annotated[int, Meta(ge=1, le=1000)] = 3
+    """How many messages each user sends."""
     input_tokens: Length = 64
+    """The length of a message."""
     output_tokens: Length = 64
-    # The mean wait between a reply's end and the user's next message.
+    """The length of a reply."""
     pause: Seconds = 0.0
+    """The mean wait between the end of a reply and the user's next message."""
     pause_distribution: Literal["constant", "exponential", "lognormal"] = "exponential"
-    # A ShareGPT file, whose messages and reply lengths replace `input_tokens` and `output_tokens`.
+    """How the pauses are drawn."""
     path: FilePath | None = None
+    """A ShareGPT file, whose messages and reply lengths replace `input_tokens` and
+    `output_tokens`."""
 
 
 Workload = Random | ShareGpt | Custom | Trace | Sessions

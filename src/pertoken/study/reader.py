@@ -22,15 +22,18 @@ from pertoken.spec.host import Host, check_one_command
 from pertoken.spec.load import Load
 from pertoken.spec.quality import read_quality
 from pertoken.spec.report_settings import ReportSettings, read_report_settings
-from pertoken.spec.study import LOCAL, Experiment, Scenario, Searched, Study
+from pertoken.spec.study import (
+    DEPLOYMENT_KEYS,
+    LOCAL,
+    STUDY_KEYS,
+    Experiment,
+    Scenario,
+    Searched,
+    Study,
+)
 from pertoken.spec.workload import Workload
 from pertoken.study import engine_flags, server_benchmark
 
-KEYS = (
-    *("name", "hosts", "deployments", "workload", "load", "quality"),
-    *ReportSettings.__struct_fields__,
-)
-_BESIDE_DEPLOYMENT = ("hosts", "workload", "load", "flags")
 _TWINS = "trials that differ only in {} are measured once"
 _SEARCHED: tuple[Searched, ...] = ("concurrency", "rate")
 
@@ -43,7 +46,7 @@ def read_study(path: Path) -> Study:
     results = server_benchmark.results_folder(keys) or "results"
     if server_benchmark.is_config(keys):
         keys = server_benchmark.as_study(keys)
-    axes.check_keys(keys, KEYS)
+    axes.check_keys(keys, [*STUDY_KEYS, *ReportSettings.__struct_fields__])
     if "deployments" not in keys or not keys["deployments"].value:
         raise root.error('a study needs "deployments:", a list with at least one "- model: NAME"')
     hosts = _hosts(keys.get("hosts"))
@@ -119,7 +122,7 @@ def _experiments(
     entry: YamlNode, study: dict[str, YamlNode], hosts: dict[str, Host]
 ) -> list[Experiment]:
     keys = {"model": entry} if isinstance(entry.value, str) else entry.mapping("a deployment")
-    axes.check_keys(keys, [*Deployment.__struct_fields__, *_BESIDE_DEPLOYMENT])
+    axes.check_keys(keys, [*Deployment.__struct_fields__, *DEPLOYMENT_KEYS])
     names = _host_names(keys.pop("hosts", None), hosts)
     workload = keys.pop("workload", study.get("workload", _with(entry, {})))
     load = keys.pop("load", study.get("load", _with(entry, {})))

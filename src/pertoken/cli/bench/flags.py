@@ -72,7 +72,7 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--routing HOW", "how to balance several URLs", _ROUTINGS),
         flag("--prefill-url URL...", "prefill servers, which get each prompt first", nargs="+"),
         flag("--handoff TIME", "the wait for its KV to reach the store [500ms]", PAUSE),
-        flag("--model NAME", "[the first that the server lists]"),
+        flag("--model NAME", "the model to ask for [the first that the server lists]"),
         flag("--served-model-name NAME", "the name in requests, if it is not --model"),
         flag("--tokenizer NAME", "a hub name or a folder [the model's, or the server's own]"),
         flag("--skip-tokenizer-init", "read no tokenizer's files"),
@@ -82,7 +82,11 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--ready-check-timeout-sec S", "wait this long for a first reply", NATURAL, 0),
     ],
     "load": [
-        flag("--num-prompts N", "[1000; no limit with --duration, sessions, trace]", whole(-1)),
+        flag(
+            "--num-prompts N",
+            "requests to send [1000; no limit with --duration, --steady, sessions or trace]",
+            whole(-1),
+        ),
         flag("--duration TIME", "send for this long, like 90s or 5m", TIME),
         flag("--steady", "ramp up, and measure only a window in steady state"),
         flag("--max-concurrency N", "the most requests in flight", USERS),

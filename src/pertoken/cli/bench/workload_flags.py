@@ -93,7 +93,7 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--timed-trace-sec-multiplier F", "seconds per unit [1; Mooncake 0.001]", POSITIVE),
     ],
     "conversations (--dataset-name sessions)": [
-        flag("--users N", "[16]", USERS),
+        flag("--users N", "how many users each hold one conversation [16]", USERS),
         flag("--working-set F", "as many users as fill F times the KV capacity", WORKING_SET),
         flag("--kv-cache-tokens N", "that capacity, of all replicas [as they report it]", COUNT),
         flag("--turns N", "for each user [3]", whole(1, 1000)),
@@ -105,7 +105,11 @@ GROUPS: dict[str, list[Flag]] = {
     "request body": [
         switch("--ignore-eos", "generate the full length [on for random, traces and sessions]"),
         *(
-            flag(f"--{name.replace('_', '-')} X", "", whole(-1) if name == "top_k" else NUMBER)
+            flag(
+                f"--{name.replace('_', '-')} X",
+                f"the sampling parameter {name} [the server's]",
+                whole(-1) if name == "top_k" else NUMBER,
+            )
             for name in SAMPLING
         ),
         flag("--logprobs N", "ask for this many with each token, on completions", NATURAL),
