@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pertoken import catalog
-from pertoken.engines.base import EngineOptions
+from pertoken.engines.options import EngineOptions
 from pertoken.load.schedule import arrival_times
 from pertoken.load.steady import OPENING_GROUPS, SNAPSHOT_SECONDS
 from pertoken.load.window import InFlight, Snapshot, WindowTracker, opening_output

@@ -1,13 +1,16 @@
 """Finds a model's files on disk or on the Hugging Face Hub, and explains the hub's errors."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pertoken import files
 from pertoken.errors import InputError
+
+if TYPE_CHECKING:
+    from huggingface_hub.hf_api import RepoSibling
 
 # The index of a large mixture of experts names several hundred thousand tensors.
 _JSON_LIMIT = 64 * files.MIB
@@ -55,6 +58,17 @@ def model_config(model: str, revision: str | None = None) -> dict[str, Any]:
     return _from_mistral(config) if file.name == "params.json" else config
 
 
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings of the language model. A multimodal model nests them in its config."""
+    sections = (config.get(key) for key in ("text_config", "llm_config"))
+    return next((one for one in sections if one and isinstance(one, dict)), config)
+
+
+def context_key(config: Mapping[str, Any]) -> str:
+    """The key of a config that vLLM and SGLang read as the model's context length."""
+    return "model_max_length" if config.get("model_max_length") else "max_position_embeddings"
+
+
 def read_json(model: str, name: str, revision: str | None = None) -> dict[str, Any] | None:
     """One of a model's small JSON files. None if it has none, or only the hub could say."""
     file = _file(model, name, revision)
@@ -80,11 +94,15 @@ def sizes_on_disk(path: Path) -> dict[str, int]:
 
 
 def sizes_on_hub(model: str, revision: str | None) -> dict[str, int]:
+    return {file.rfilename: file.size or 0 for file in files_on_hub(model, revision)}
+
+
+def files_on_hub(model: str, revision: str | None) -> list["RepoSibling"]:
     from huggingface_hub import HfApi
 
     with explained(model):
         info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=20)
-    return {file.rfilename: file.size or 0 for file in info.siblings or []}
+    return info.siblings or []
 
 
 def cached_snapshot(model: str, revision: str | None) -> Path | None:

@@ -13,7 +13,7 @@ from pertoken.deploy import compose, drivers, placement
 from pertoken.deploy.nginx import PeakLoad
 from pertoken.deploy.plan import plan
 from pertoken.engines import logs
-from pertoken.engines.base import EngineOptions
+from pertoken.engines.options import EngineOptions
 from pertoken.errors import InputError
 from pertoken.observe.engine import sample_fields
 from pertoken.records.machine import Gpu, Machine

@@ -196,7 +196,7 @@ def test_an_older_driver_keeps_its_build_and_the_hosts_paths_stay_out(measured, 
 )
 def test_a_rehearsal_gives_back_its_deployment(real):
     deployment = Deployment(model=MODEL, **real)
-    assert production.rehearsed(Simulator.standing_in_for(engines.of(deployment), 9)) == deployment
+    assert engines.real(Simulator.standing_in_for(engines.of(deployment), 9)) == deployment
 
 
 def test_a_simulated_run_is_marked_and_never_beats_a_measured_one(measured, export):

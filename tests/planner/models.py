@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from pertoken import catalog
-from pertoken.engines.base import EngineOptions
+from pertoken.engines.options import EngineOptions
 from pertoken.planner.replica import Replica
 from pertoken.planner.shape import read_shape
 

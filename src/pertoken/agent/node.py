@@ -92,7 +92,7 @@ def kv_bytes_per_token(engine: Engine, config: dict[str, Any] | None) -> float |
     except InputError:
         return None
     stored = engine.kv_cache_dtype
-    wide = stored == "auto" and engine.dtype in ("float32", "float")
+    wide = stored == "auto" and engine.uses_float32
     return shape.kv_bytes_per_token(stored) * (2 if wide else 1)
 
 

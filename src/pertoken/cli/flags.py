@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from pertoken.engines.base import EngineOptions
+    from pertoken.engines.options import EngineOptions
 
 LARGEST = 10**8
 
 
 def engine_options(context: typer.Context) -> "EngineOptions":
     """The command's flags that are named like the fields of EngineOptions."""
-    from pertoken.engines.base import EngineOptions
+    from pertoken.engines.options import EngineOptions
 
     names = context.params.keys() & EngineOptions.__struct_fields__
     return EngineOptions(**{name: context.params[name] for name in names})
@@ -32,7 +32,7 @@ def _share(value: float | None) -> float | None:
 
 
 def _kv_cache_dtype(value: str) -> str:
-    from pertoken.engines.base import KV_CACHE_DTYPES
+    from pertoken.engines.options import KV_CACHE_DTYPES
 
     if value.lower() not in KV_CACHE_DTYPES:
         raise typer.BadParameter("choose auto or fp8")

@@ -101,11 +101,7 @@ def used_files(engine: Engine, path: Path) -> list[Path]:
 
 def hub_file_ids(engine: Engine, name: str) -> list[str]:
     """The hub's hashes of the files that the engine reads. A new README changes none of them."""
-    from huggingface_hub import HfApi
-
-    with hub.explained(name):
-        info = HfApi().model_info(name, revision=engine.revision, files_metadata=True, timeout=20)
-    ids = {file.rfilename: file.blob_id for file in info.siblings or []}
+    ids = {file.rfilename: file.blob_id for file in hub.files_on_hub(name, engine.revision)}
     return [f"{file} {ids[file]}" for file in sorted(_wanted(engine, dict.fromkeys(ids, 0)))]
 
 
@@ -156,18 +152,15 @@ def _download(
 
 def _has_experts(config: dict[str, Any]) -> bool | None:
     """Any architecture may be measured, so this reads no more than one key."""
-    whole = Config(config)
     with suppress(InputError):
-        return (
-            expert_count(whole.section("text_config") or whole.section("llm_config") or whole) > 1
-        )
+        return expert_count(Config(hub.text_config(config))) > 1
     return None
 
 
 def _quantization(config: dict[str, Any], engine: Engine) -> str | None:
     if engine.quantization:
         return engine.quantization
-    text = config.get("text_config") or {}
+    text = hub.text_config(config)
     if settings := config.get("quantization_config") or text.get("quantization_config"):
         groups = list((settings.get("config_groups") or {}).values())
         weights = (groups[0].get("weights") or {}) if groups else {}

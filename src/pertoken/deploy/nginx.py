@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from pertoken import engines
 from pertoken.deploy.service import Service
-from pertoken.engines.production import answers_while_loading
 from pertoken.errors import InputError
 from pertoken.records.node import LOOPBACK, Node
 from pertoken.spec.deployment import Deployment
@@ -127,12 +126,13 @@ def service(
     production: bool = False,
 ) -> Service:
     """NGINX on the first node. `pools` maps each address to listen on to those of its replicas."""
+    engine = engines.of(deployment)
     text = jinja2.Template(_TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
         pools=pools,
         production=production,
-        answers_while_loading=answers_while_loading(engines.of(deployment)),
+        answers_while_loading=engine.answers_while_loading,
         routing=deployment.routing,
-        reuse=engines.of(deployment).keeps_connections,
+        reuse=engine.keeps_connections,
         # Two for each stream, and any one worker may be handed them all.
         connections=2 * peak.streams * len(pools) + 256,
         # The client must time out first, or its failures would be blamed on the proxy.

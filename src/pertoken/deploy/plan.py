@@ -13,7 +13,7 @@ from pertoken.deploy import containers, drivers, kv_cache, nginx
 from pertoken.deploy.nginx import PeakLoad
 from pertoken.deploy.placement import Devices, Placement, place, used
 from pertoken.deploy.service import Service
-from pertoken.engines.base import Launch
+from pertoken.engines.launch import Launch
 from pertoken.errors import InputError
 from pertoken.records.node import Node
 from pertoken.spec.deployment import Deployment

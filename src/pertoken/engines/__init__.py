@@ -27,6 +27,12 @@ def of(deployment: Deployment) -> Engine:
     return ENGINES[CustomCommand.name if isinstance(asked, CommandEngine) else asked](deployment)
 
 
+def real(deployment: Deployment) -> Deployment:
+    """The deployment that a simulated one stands in for. Any other is returned as it is."""
+    engine = of(deployment)
+    return engine.rehearsed(ENGINES) if isinstance(engine, Simulator) else deployment
+
+
 def check_image(deployment: Deployment) -> None:
     """Refuse another engine's official image, which a list of engines easily gets."""
     own, named = of(deployment), (deployment.image or "").removeprefix("docker.io/")

@@ -1,15 +1,14 @@
 """The interface that every engine implements."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from pertoken import hub
 from pertoken.engines.args import (
     FlagValue,
     expanded,
@@ -23,68 +22,19 @@ from pertoken.engines.args import (
     without,
     words_of,
 )
+from pertoken.engines.launch import Launch
+from pertoken.engines.options import EngineOptions
 from pertoken.engines.reported import GetJson, Metric, version_text
 from pertoken.errors import InputError
-from pertoken.records.machine import Gpu
-from pertoken.records.node import LOOPBACK, Node
+from pertoken.records.node import Node
 from pertoken.records.run import EngineFacts
 from pertoken.spec.deployment import Deployment
-from pertoken.spec.values import Count
 
-# The share of a GPU's memory that replicas on it divide. Each also needs a CUDA context and graphs.
-SHARED_MEMORY = 0.8
-KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 # The precision of the weights and of the KV cache, the most sequences and the most tokens in a
 # step, and the number of processes that read requests.
 Tunable = Literal["weights", "kv_cache", "sequences", "chunk", "api_servers"]
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-def context_key(config: Mapping[str, Any]) -> str:
-    """The key of a model's config.json that vLLM and SGLang read as its context length."""
-    return "model_max_length" if config.get("model_max_length") else "max_position_embeddings"
-
-
-class Launch(NamedTuple):
-    """Where one replica's process runs, on one node."""
-
-    # The model's path on the node, or its name where the engine downloads it.
-    model: str
-    node: Node
-    gpus: tuple[Gpu, ...]
-    port: int
-    # How many replicas share these GPUs, this one included, and how many start before it.
-    sharers: int = 1
-    turn: int = 0
-    # The configuration of a KV connector.
-    kv_transfer: Mapping[str, Any] | None = None
-    # For a replica that spans nodes: their number, this one's rank, and where they rendezvous.
-    nodes: int = 1
-    rank: int = 0
-    rendezvous: tuple[str, int] | None = None
-
-    @property
-    def listen_args(self) -> list[str]:
-        return ["--host", self.node.address, "--port", str(self.port)]
-
-    @property
-    def gloo_env(self) -> dict[str, str]:
-        """Keeps torch.distributed's workers on the interface of the node's address."""
-        node = self.node
-        linux_loopback = node.address == LOOPBACK and "macOS" not in (node.machine.os or "")
-        interface = "lo" if linux_loopback else node.interface
-        return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
-
-    @property
-    def memory_share(self) -> float:
-        """This replica's share of each GPU's memory."""
-        return math.floor(SHARED_MEMORY / self.sharers * 1000) / 1000 if self.sharers > 1 else 0.9
-
-    @property
-    def free_memory_share(self) -> float:
-        """The same, as a share of what the replicas that started before it have left free."""
-        return round(self.memory_share / (1 - self.turn * self.memory_share), 3)
 
 
 class Image(NamedTuple):
@@ -103,17 +53,6 @@ class TunedFlag(NamedTuple):
     values: tuple[str, ...]
 
 
-class EngineOptions(Struct, frozen=True, kw_only=True):
-    """The settings that the planner models, under vLLM's names. None means vLLM's default."""
-
-    max_model_len: Count | None = None
-    max_num_seqs: Count | None = None
-    max_num_batched_tokens: Count | None = None
-    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
-    kv_cache_dtype: str = "auto"
-    enforce_eager: bool = False
-
-
 class Engine(ABC):
     """One deployment's engine. The defaults suit any OpenAI-compatible server."""
 
@@ -129,6 +68,8 @@ class Engine(ABC):
     images: ClassVar[tuple[Image, ...]] = ()
     # The variables that make its image use CUDA's forward compatibility libraries.
     compatibility_env: ClassVar[dict[str, str]] = {}
+    # The text to replace in its default image's name, and its replacement, for the CPU build.
+    cpu_image_edit: ClassVar[tuple[str, str]] = ("", "")
     # Where it keeps compiled kernels and graphs: each folder's variable, and a name for the folder.
     compile_caches: ClassVar[dict[str, str]] = {}
     # The environment variable from which it reads the API key that clients must send.
@@ -171,6 +112,8 @@ class Engine(ABC):
     # A connection can carry another request after a stream has ended.
     keeps_connections: ClassVar[bool] = False
 
+    # It may open its port at once, and answer 503 until the model is loaded.
+    answers_while_loading: ClassVar[bool] = False
     # Its `owned_by` in /v1/models.
     owner: ClassVar[str | None] = None
     metrics_path: ClassVar[str] = "/metrics"
@@ -270,7 +213,7 @@ class Engine(ABC):
 
     @property
     def sequences_flag(self) -> str | None:
-        """Its limit of running sequences, if it cannot start with more than its Mamba blocks."""
+        """The flag that limits running sequences, if that must not exceed the Mamba blocks."""
         return None
 
     @property
@@ -283,13 +226,13 @@ class Engine(ABC):
 
     def unscaled_length(self, config: Mapping[str, Any] | None) -> int | None:
         """The model's limit, unless a flag or its rope scaling may raise that."""
-        text = (config or {}).get("text_config") or config or {}
+        text = hub.text_config(config or {})
         rope = text.get("rope_scaling") or text.get("rope_parameters")
         # Llama 3's factor is counted in the limit already.
         scaled = isinstance(rope, dict) and "factor" in rope and rope.get("rope_type") != "llama3"
         if scaled or self.arg("--hf-overrides", *self.length_flags) is not None:
             return None
-        limit = text.get(context_key(text))
+        limit = text.get(hub.context_key(text))
         return limit if type(limit) is int and limit > 0 else None
 
     def arg(self, *names: str) -> str | None:
@@ -374,6 +317,10 @@ class Engine(ABC):
         return self.arg("--dtype")
 
     @property
+    def uses_float32(self) -> bool:
+        return self.dtype in ("float32", "float")
+
+    @property
     def kv_cache_dtype(self) -> str:
         return self.arg("--kv-cache-dtype") or "auto"
 
@@ -428,7 +375,7 @@ class Engine(ABC):
         return f"-{name}" if len(name) == 1 or f"-{name}" in self.aliases else f"--{name}"
 
     def _with_flags_moved(self) -> Deployment:
-        """Secrets go to `env`, since all users can read a command line."""
+        """Move `key_flags` to their keys, and secrets to `env`, which other users cannot read."""
         deployment = self.deployment
         variables = {"--api-key": self.key_variable, "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
         keys = {name: value for flag, name in variables.items() if (value := self.arg(flag))}
@@ -443,7 +390,7 @@ class Engine(ABC):
         return replace(deployment, args=args, env=deployment.env | keys, **moved)
 
     def _free_memory_args(self, launch: Launch, *names: str) -> list[str]:
-        """For an engine whose flag takes a share of the memory that is free when it starts."""
+        """This replica's part of a shared GPU, for a flag that takes a share of the free memory."""
         if not launch.gpus or launch.sharers == 1:
             return []
         if self.arg(*names) is not None:

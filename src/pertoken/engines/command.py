@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from pertoken.engines.args import refuse_joined, refuse_secrets, values_by_name
-from pertoken.engines.base import Launch
 from pertoken.engines.gguf import GgufEngine
+from pertoken.engines.launch import Launch
 from pertoken.engines.simulator import Simulator
 from pertoken.errors import InputError
 from pertoken.records.node import Node

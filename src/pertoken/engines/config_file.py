@@ -3,7 +3,8 @@
 So the file needs no mount, and the command works as well in a container or a Compose file.
 """
 
-from pertoken.engines.base import Engine, Launch
+from pertoken.engines.base import Engine
+from pertoken.engines.launch import Launch
 
 # $0 is the file, and $1 a format for printf. That is built in, so no command line gets the key.
 _WRITE_AND_RUN = '(umask 077; mkdir -p "${0%/*}"; PRINT >"$0") && exec "${@:2}"'

@@ -12,6 +12,8 @@ _GGUF_TYPE = re.compile(r"(?i)(?<![a-z0-9])(I?Q\d\w*|B?F16|F32|MXFP4)(?=[-.])")
 
 
 class GgufEngine(Engine):
+    answers_while_loading = True
+
     @property
     def reads_gguf(self) -> bool:
         return True

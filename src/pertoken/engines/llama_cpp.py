@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pertoken.engines.base import Image, Launch, TunedFlag
+from pertoken.engines.base import Image, TunedFlag
 from pertoken.engines.gguf import GgufEngine
+from pertoken.engines.launch import Launch
 from pertoken.engines.reported import GetJson, Metric, token_count, version_text
 from pertoken.errors import InputError
 from pertoken.records.run import EngineFacts
@@ -20,6 +21,7 @@ class LlamaCpp(GgufEngine):
     title, package = "llama.cpp", "xllamacpp"
     install_hint = "install it, or pertoken's `cpu` extra"
     images = (Image("ghcr.io/ggml-org/llama.cpp:server-cuda-b9014", (12, 8), 5),)
+    cpu_image_edit = ("server-cuda-", "server-")
     compile_caches = {"CUDA_CACHE_PATH": "cuda"}
     key_variable = "LLAMA_API_KEY"
     aliases = {
@@ -49,23 +51,9 @@ class LlamaCpp(GgufEngine):
         "-hft": "--hf-token",
     }
     on_by_default = (
-        *(
-            "--cont-batching",
-            "--cache-prompt",
-            "--cache-idle-slots",
-            "--kv-offload",
-            "--op-offload",
-        ),
-        *(
-            "--kv-unified",
-            "--mmap",
-            "--repack",
-            "--warmup",
-            "--jinja",
-            "--slots",
-            "--webui",
-            "--ui",
-        ),
+        *("--cont-batching", "--cache-prompt", "--cache-idle-slots", "--kv-offload"),
+        *("--op-offload", "--kv-unified", "--mmap", "--repack", "--warmup", "--jinja"),
+        *("--slots", "--webui", "--ui"),
         *("--mmproj-auto", "--mmproj-offload", "--prefill-assistant", "--escape"),
     )
     on_or_off_flags = ("--flash-attn", "--fit", "-fit", "--reasoning", "-rea", "--log-colors")

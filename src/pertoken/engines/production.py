@@ -1,18 +1,14 @@
 """How an engine's settings differ between a measurement and production."""
 
 import re
-import shlex
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from pertoken.engines import ENGINES
 from pertoken.engines.args import flags, value_of, without
 from pertoken.engines.base import Engine
 from pertoken.engines.gguf import GgufEngine
-from pertoken.engines.llama_cpp import LlamaCpp
-from pertoken.engines.vllm import Vllm
-from pertoken.spec.deployment import CommandEngine, Deployment
+from pertoken.spec.deployment import Deployment
 
 # With these, an engine is as fast as with a real model, and its answers are nonsense.
 _FORCED = re.compile(
@@ -20,27 +16,6 @@ _FORCED = re.compile(
     r"|\b(SGLANG_SIMULATE_\w+|TLLM_SPEC_DECODE_FORCE_\w+|VLLM_MOE_ROUTING_SIMULATION_STRATEGY)"
 )
 _RELEASE = re.compile(r"\d+\.\d+\.\d+(rc\d+)?(\.post\d+)?(?=$|[-+])|(?<!\w)b\d{4,}")
-# What turns the name of an engine's image into that of its build for CPUs.
-_FOR_CPU: dict[type[Engine], tuple[str, str]] = {
-    Vllm: ("vllm-openai:", "vllm-openai-cpu:"),
-    LlamaCpp: ("server-cuda-", "server-"),
-}
-
-
-def rehearsed(simulated: Deployment) -> Deployment:
-    """The deployment that `Simulator.standing_in_for` was given. Otherwise, that of vLLM."""
-    settings = (flag.value.partition("=") for flag in flags(simulated.args) if flag.name == "--env")
-    env = simulated.env | {name: text for name, _, text in settings}
-    if real := value_of(simulated.args, "--engine"):
-        name, *args = words = shlex.split(real)
-        if name in ENGINES and "{port}" not in real:
-            return replace(simulated, engine=name, args=tuple(args), env=env)
-        return replace(simulated, engine=CommandEngine(command=tuple(words)), args=(), env=env)
-    own = without(simulated.args, "--env", "--speed-up", "--gpu", "--gpu-file")
-    # A flag with several values cannot have its first one after "=".
-    pairs = (re.fullmatch(r"(?s)(--?[A-Za-z][^=]*)=([^-].*)", word) or word for word in own)
-    args = [word for pair in pairs for word in ([pair] if isinstance(pair, str) else pair.groups())]
-    return replace(simulated, engine=Vllm.name, args=tuple(args), env=env)
 
 
 def with_real_weights(deployment: Deployment) -> Deployment:
@@ -83,10 +58,5 @@ def official_image(engine: Engine, version: str | None, *, for_cpu: bool) -> tup
     """The engine's pinned image with this version in its tag, and whether that is a release."""
     image, release = engine.image, _RELEASE.match(version or "")
     if for_cpu:
-        image = engine.images[0].name.replace(*_FOR_CPU.get(type(engine), ("", "")))
+        image = engine.images[0].name.replace(*engine.cpu_image_edit)
     return (_RELEASE.sub(release[0], image), True) if release else (image, False)
-
-
-def answers_while_loading(engine: Engine) -> bool:
-    """llama.cpp opens its port at once, and answers 503 until the model is loaded. Others may."""
-    return isinstance(engine, GgufEngine)

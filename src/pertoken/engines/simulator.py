@@ -3,20 +3,22 @@
 import operator
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
 from pertoken.catalog import quantization
 from pertoken.engines.args import Flag, flags, values_by_name, without
-from pertoken.engines.base import KV_CACHE_DTYPES, Engine, Launch
+from pertoken.engines.base import Engine
+from pertoken.engines.launch import Launch
+from pertoken.engines.options import KV_CACHE_DTYPES
 from pertoken.engines.reported import GetJson, Metric
 from pertoken.engines.vllm import Vllm
 from pertoken.errors import InputError
 from pertoken.records.run import EngineFacts
 from pertoken.redact import without_secrets
-from pertoken.spec.deployment import Deployment
+from pertoken.spec.deployment import CommandEngine, Deployment
 
 # The flags that `pertoken sim` takes, each with a test of the values that it can model.
 _MODELLED: dict[str, Callable[[str], bool]] = {
@@ -66,6 +68,22 @@ class Simulator(Vllm):
         args += [f"{_ENV}={name}={text}" for name, text in without_secrets(deployment.env).items()]
         return replace(deployment, engine="sim", env={}, args=(*args, f"--speed-up={speed_up:g}"))
 
+    def rehearsed(self, engine_names: Container[str]) -> Deployment:
+        """The deployment that `standing_in_for` was given. For a plain `engine: sim`, vLLM's."""
+        deployment, env = self.deployment, self.deployment.env | self._rehearsed_env
+        if real := self.arg(_ENGINE):
+            name, *args = words = shlex.split(real)
+            if name in engine_names and "{port}" not in real:
+                return replace(deployment, engine=name, args=tuple(args), env=env)
+            return replace(deployment, engine=CommandEngine(command=tuple(words)), args=(), env=env)
+        own = without(deployment.args, _ENV, "--speed-up", "--gpu", "--gpu-file")
+        return replace(deployment, engine=Vllm.name, args=_values_apart(own), env=env)
+
+    @property
+    def _rehearsed_env(self) -> dict[str, str]:
+        settings = (flag.value for flag in flags(self.deployment.args) if flag.name == _ENV)
+        return {name: text for name, _, text in (one.partition("=") for one in settings)}
+
     def command(self, launch: Launch) -> list[str]:
         if not launch.gpus:
             raise InputError(
@@ -102,17 +120,16 @@ class Simulator(Vllm):
 
     @property
     def stated_flags(self) -> dict[str, str]:
-        """Those of the deployment that it rehearses."""
-        env = (flag.value.partition("=") for flag in flags(self.setup_args) if flag.name == _ENV)
+        """The flags and the variables of the deployment that it rehearses."""
         own = values_by_name(without(self.setup_args, _ENV), self.aliases)
         if real := own.pop("engine", None):
             with suppress(ValueError):
                 own |= values_by_name(shlex.split(real), {})
-        return own | {f"env {name}": text for name, _, text in env}
+        return own | {f"env {name}": text for name, text in self._rehearsed_env.items()}
 
     @property
     def rehearses_another_engine(self) -> bool:
-        """Its `args` then hold that engine's flags in one word, and else they are vLLM's own."""
+        """Whether it stands in for an engine other than vLLM, whose flags are then in one word."""
         return bool(self.arg(_ENGINE))
 
     @property
@@ -155,3 +172,12 @@ def _one_word_each(args: Sequence[str]) -> list[str]:
         words[positions[-1]] = None
         words[positions[0]] = f"{name}={value}" if value else name
     return [word for word in words if word is not None]
+
+
+def _values_apart(args: Sequence[str]) -> tuple[str, ...]:
+    """Undo `_one_word_each`, since a flag with several values cannot have its first after "="."""
+    words: list[str] = []
+    for word in args:
+        joined = re.fullmatch(r"(?s)(--?[A-Za-z][^=]*)=([^-].*)", word)
+        words += joined.groups() if joined else [word]
+    return tuple(words)

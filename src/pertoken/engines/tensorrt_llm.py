@@ -7,8 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from pertoken.engines.args import without
-from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch, TunedFlag
+from pertoken.engines.base import NO_TELEMETRY, Engine, Image, TunedFlag
 from pertoken.engines.config_file import with_config
+from pertoken.engines.launch import Launch
+from pertoken.engines.options import EngineOptions
 from pertoken.engines.reported import GetJson, Metric, token_count
 from pertoken.errors import InputError
 from pertoken.records.run import EngineFacts

@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from pertoken import engines
-from pertoken.engines import production
 from pertoken.engines.args import FlagValue, without
 from pertoken.engines.base import Engine
 from pertoken.engines.simulator import Simulator
@@ -33,7 +32,7 @@ def flag_owner(deployment: Deployment) -> Engine:
     """The engine in whose spelling its flags are. In a rehearsal, that is the real one."""
     engine = engines.of(deployment)
     if isinstance(engine, Simulator) and engine.rehearses_another_engine:
-        return engines.of(production.rehearsed(deployment))
+        return engines.of(engines.real(deployment))
     return engine
 
 

@@ -9,7 +9,9 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from pertoken.engines.args import FlagValue, expanded
-from pertoken.engines.base import NO_TELEMETRY, Engine, EngineOptions, Image, Launch, TunedFlag
+from pertoken.engines.base import NO_TELEMETRY, Engine, Image, TunedFlag
+from pertoken.engines.launch import Launch
+from pertoken.engines.options import EngineOptions
 from pertoken.engines.reported import GetJson, Metric, token_count
 from pertoken.errors import InputError
 from pertoken.records.run import EngineFacts
@@ -39,6 +41,7 @@ class Vllm(Engine):
         Image("docker.io/vllm/vllm-openai:v0.32.0", (13, 0), 25),
         Image("docker.io/vllm/vllm-openai:v0.32.0-cu129", (12, 9), 30),
     )
+    cpu_image_edit = ("vllm-openai:", "vllm-openai-cpu:")
     compatibility_env = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
     compile_caches = {
         "VLLM_CACHE_ROOT": "vllm",

@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from pertoken import hub
 from pertoken.errors import InputError
 from pertoken.files import GIB
 
@@ -130,8 +131,7 @@ class Weights(NamedTuple):
 
 def language_model(config: dict[str, Any]) -> Config:
     """The settings of the text model, with its architecture's defaults."""
-    whole = Config(config)
-    text = whole.section("text_config") or whole.section("llm_config") or whole
+    text = hub.text_config(config)
     architecture = str(text.get("model_type") or config.get("model_type")).removesuffix("_text")
     if architecture not in _ARCHITECTURES:
         size = config.get(CHECKPOINT_BYTES)

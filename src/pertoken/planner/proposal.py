@@ -10,7 +10,7 @@ import yaml
 from msgspec.structs import asdict
 
 from pertoken import hub
-from pertoken.engines.base import EngineOptions
+from pertoken.engines.options import EngineOptions
 from pertoken.errors import InputError
 from pertoken.planner.predict import Prediction
 from pertoken.planner.query import PlanQuery

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from pertoken.catalog import GpuModel
-from pertoken.engines.base import EngineOptions
+from pertoken.engines.options import EngineOptions
 from pertoken.planner.constants import Constants
 from pertoken.planner.shape import Shape
 from pertoken.planner.simulation import Demand

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pertoken.catalog import GpuModel
-from pertoken.engines.base import SHARED_MEMORY, EngineOptions
+from pertoken.engines.launch import SHARED_MEMORY
+from pertoken.engines.options import EngineOptions
 from pertoken.files import GIB, MIB
 from pertoken.planner.attention import Cache
 from pertoken.planner.shape import Shape

@@ -16,8 +16,8 @@ from pertoken.catalog.quantization import (
     named,
     read_scheme,
 )
-from pertoken.engines.base import context_key
 from pertoken.errors import InputError
+from pertoken.hub import context_key
 from pertoken.planner import checkpoint
 from pertoken.planner.architectures import (
     CHECKPOINT_BYTES,

@@ -88,7 +88,7 @@ def replicas(deployment: Deployment, devices: Devices, config: Config) -> list[R
         Replica(shape, _with_real_memory(gpu), *layout, options, sharers, *spread)
         for (*_, sharers), gpu in places.items()
     ]
-    if engine.dtype in ("float32", "float") and shape.quantization.name == "none":
+    if engine.uses_float32 and shape.quantization.name == "none":
         # The planner counts two bytes for a value, so its weights and its cache are taken again.
         doubled = (one.weight_bytes + one.sequence_bytes(one.max_model_len) for one in found)
         return [_given(one, -size) for one, size in zip(found, doubled, strict=True)]

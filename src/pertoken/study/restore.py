@@ -57,9 +57,7 @@ class Restored:
         self.notes += self._other_notes()
 
     def _as_started(self) -> Deployment:
-        run, deployment = self._run, self._run.trial.deployment
-        if engines.of(deployment).simulated:
-            deployment = production.rehearsed(deployment)
+        run, deployment = self._run, engines.real(self._run.trial.deployment)
         deployment = production.with_fitted_flags(engines.of(deployment), self._command)
         env = deployment.env
         if run.trial.runtime == "process":

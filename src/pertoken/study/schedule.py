@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pertoken import engines, workloads
+from pertoken import engines, hub, workloads
 from pertoken.agent.messages import PreflightResult
 from pertoken.deploy import placement
 from pertoken.deploy.nginx import PeakLoad
@@ -240,7 +240,7 @@ def _in_use(assignment: Assignment) -> int | None:
 def _check_against_model(
     deployment: Deployment, scenarios: Sequence[Scenario], config: dict[str, Any]
 ) -> None:
-    engine, text = engines.of(deployment), config.get("text_config") or config
+    engine, text = engines.of(deployment), hub.text_config(config)
     heads, parallel = text.get("num_attention_heads"), deployment.tensor_parallel
     if isinstance(heads, int) and heads % parallel and engine.splits_heads:
         choices = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)

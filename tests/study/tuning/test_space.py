@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from pertoken import engines
 from pertoken.deploy.plan import plan
-from pertoken.engines import production
 from pertoken.progress import ProgressListener
 from pertoken.study import tuning
 from pertoken.study.host_pool import HostPool
@@ -58,7 +58,7 @@ def test_a_rehearsal_tunes_the_flags_of_the_real_engine(lab):
     ]
     rehearsal = space.assignment((0, 0, 1, 0)).stated
     assert "--max-num-seqs=128" in rehearsal.args
-    assert production.rehearsed(rehearsal).args[-2:] == ("--max-running-requests", "128")
+    assert engines.real(rehearsal).args[-2:] == ("--max-running-requests", "128")
 
 
 def test_simulators_that_share_a_gpu_take_turns_on_it(lab):

@@ -23,9 +23,7 @@ def command(tuning: Tuning, winner: Candidate) -> Iterator[str]:
     assignment, answer = tuning.space.assignment(winner), tuning.latest[winner].answer
     assert assignment
     assert answer
-    deployment, nodes = assignment.deployment, tuning.host.nodes
-    if engines.of(deployment).simulated:
-        deployment = production.rehearsed(deployment)
+    deployment, nodes = engines.real(assignment.deployment), tuning.host.nodes
     with suppress(ValueError):
         measured = shlex.split(answer.runs[0].run.commands.get("replica-1", ""))
         if file := production.gguf_file(engines.of(deployment), measured):
