@@ -12,6 +12,7 @@ Code = Literal[
     "records-damaged",
     "samples-skipped",
     "failed-requests",
+    "rate-limited",
     "interrupted",
     "proxy-timeout",
     "client-bound",

@@ -54,6 +54,7 @@ _ADDITIONS = {
     "median_return_ttft_ms": "TTFT of return visits, median (ms)",
     "local_cache_hit_rate": "Local cache hits (% of input)",
     "external_cache_hit_rate": "External cache hits (% of input)",
+    "rate_limited": "Rate-limited requests (HTTP 429)",
     "reconnects": "Reconnects",
     "usd_per_hour": "USD per hour",
     "usd_per_million_output": "USD per million output tokens",
@@ -95,7 +96,8 @@ def _vllm_lines(figures: VllmFigures) -> Iterator[str]:
 
 
 def _own_lines(row: Row) -> Iterator[str]:
-    uninformative = {"reconnects": 0, "median_visible_ttft_ms": row.median_ttft_ms}
+    uninformative = {"median_visible_ttft_ms": row.median_ttft_ms}
+    uninformative |= {"rate_limited": 0, "reconnects": 0}
     if row.basis == "steady":
         uninformative["steady_output_throughput"] = row.steady_output_throughput
     for key, label in _ADDITIONS.items():

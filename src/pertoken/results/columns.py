@@ -100,6 +100,7 @@ COLUMNS = {
     "stopped_early": Column("stopped early", pooling="any"),
     "completed": Column("requests completed", "count", "sum"),
     "failed": Column("requests failed", "count", "sum", heading=("", "Failed")),
+    "rate_limited": Column("requests rate-limited", "count", "sum"),
     "reconnects": Column("reconnects", "count", "sum"),
     "duration": Column("duration", "s", "sum"),
     "total_input_tokens": Column("input tokens", "count", "sum"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from pertoken.records.request import ClientFacts
 from pertoken.results import intervals
+from pertoken.results.failures import RATE_LIMITED
 from pertoken.results.intervals import Interval
 from pertoken.results.request_table import Floats, RequestTable, Span, known
 from pertoken.spec.report_settings import LATENCIES, SPECIAL_LATENCIES
@@ -56,6 +57,7 @@ def figures(
     found: dict[str, Any] = {
         "completed": len(done),
         "failed": len(table.failures),
+        "rate_limited": sum(each.cause == RATE_LIMITED for each in table.failures),
         "duration": span.seconds,
         "max_concurrent_requests": int(in_flight(everything, np.append(sent, span.start)).max()),
         "planned_request_rate": _rate(known(table.with_failures("planned"))),

@@ -22,7 +22,7 @@ _COLUMNS = (
 )
 _DTYPE = np.dtype([(name, np.float64) for name in (*_COLUMNS, "gaps", "gaps_us", "replica")])
 _BLOCK = 1 << 14
-_LONGEST_ERROR = 200
+_LONGEST_ERROR = 500
 
 
 class Span(NamedTuple):

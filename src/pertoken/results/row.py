@@ -61,6 +61,8 @@ class Row(Struct, frozen=True, kw_only=True):
 
     completed: int | None = None
     failed: int | None = None
+    # The failed requests that got HTTP 429.
+    rate_limited: int | None = None
     reconnects: int | None = None
     duration: float | None = None
     total_input_tokens: int | None = None

@@ -1,7 +1,6 @@
 """Findings from a run's requests, or from an import's summary. docs/findings.md lists them all."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -10,18 +9,14 @@ from pertoken import workloads
 from pertoken.records.finding import Finding
 from pertoken.records.request import ClientFacts
 from pertoken.records.run import Run
-from pertoken.results.request_table import FailedRequest, RequestTable, Span, known, paused_seconds
+from pertoken.results import failures
+from pertoken.results.request_table import RequestTable, Span, known, paused_seconds
 from pertoken.results.row import Row
 from pertoken.units import time_text
 
 # A chat template adds at most this many tokens to the prompt that was asked for.
 TEMPLATE_TOKENS = 100
-_MOST_FAILED_SHARE = 0.01
-_FAILURE_REMEDY = "Find the cause in the server's log. If it was overloaded, lower the load."
 _QUEUE_REMEDY = "Lower the load or add replicas, and set an SLO so that such a run cannot win."
-_PROXY_REMEDY = "Raise the proxy's read timeout (proxy_read_timeout in NGINX), or lower the load."
-_GATEWAY_TIMEOUTS = ("HTTP 504", "HTTP 524")
-_USUAL_TIMEOUT_SECONDS = (30, 60, 100, 120, 300, 600, 900, 1800, 3600)
 # Speculative decoding puts a few tokens in a chunk. More than this were buffered or hidden.
 _MOST_TOKENS_PER_CHUNK = 10
 
@@ -36,9 +31,7 @@ def of_requests(
     table = measured.completed()
     yield from unfinished(run, len(everything.completed()) + len(everything.failures))
     yield from _empty_window(run, row, measured)
-    yield from failed_requests(row, _commonest_errors(table.failures))
-    yield from _failed_outside_window(everything, table)
-    yield from _proxy_timeout(table.failures)
+    yield from failures.of_requests(run.trial.workload, row, everything.failures, table.failures)
     yield from _few_samples(row)
     yield from _imbalance(per_replica)
     yield from _notes(run, table)
@@ -63,8 +56,7 @@ def of_client(run: Run, table: RequestTable, span: Span) -> Iterator[Finding]:
 def of_import(run: Run, row: Row) -> Iterator[Finding]:
     if row.completed is not None:
         yield from unfinished(run, row.completed + (row.failed or 0))
-    yield from failed_requests(row)
-    yield from _imported_proxy_timeout(row)
+    yield from failures.of_import(row)
     yield from _imported_queue(row)
     # Only fixed lengths are checked, because tools disagree on what a range of lengths means.
     workload, counted = workloads.kind(run.trial.workload), row.mean_lengths
@@ -106,30 +98,6 @@ def _empty_window(run: Run, row: Row, measured: RequestTable) -> Iterator[Findin
             "invalid",
             f"No request was sent in the measured window of {time_text(row.duration or 0)}.",
             "Give a longer `duration`, or leave it out.",
-        )
-
-
-def failed_requests(row: Row, evidence: str = "") -> Iterator[Finding]:
-    if row.failed:
-        sent = row.failed + (row.completed or 0)
-        yield Finding(
-            "failed-requests",
-            "invalid" if row.failed / sent > _MOST_FAILED_SHARE else "warning",
-            f"{row.failed:,} of {sent:,} requests failed ({row.failed / sent:.2%}), and the "
-            f"latencies leave them out.{evidence}",
-            _FAILURE_REMEDY,
-        )
-
-
-def _failed_outside_window(everything: RequestTable, table: RequestTable) -> Iterator[Finding]:
-    inside = set(table.failures)
-    if outside := [each for each in everything.failures if each not in inside]:
-        yield Finding(
-            "failed-requests",
-            "warning",
-            f"{len(outside):,} requests failed before or after the measured window, and no figure "
-            f"counts them.{_commonest_errors(outside)}",
-            _FAILURE_REMEDY,
         )
 
 
@@ -200,43 +168,6 @@ def _means(table: RequestTable, column: str) -> tuple[float, float] | None:
     asked, counted = table[f"asked_{column}"], table[column]
     both = ~np.isnan(asked + counted)
     return (float(asked[both].mean()), float(counted[both].mean())) if both.any() else None
-
-
-def _commonest_errors(failures: list[FailedRequest]) -> str:
-    examples = {f.cause: f.error.removeprefix(f.cause).lstrip(": ") for f in reversed(failures)}
-    return "".join(
-        f" {count:,}× {cause}" + (f": {examples[cause].rstrip('.')}." if examples[cause] else ".")
-        for cause, count in Counter(each.cause for each in failures).most_common(3)
-    )
-
-
-def _proxy_timeout(failures: list[FailedRequest]) -> Iterator[Finding]:
-    refused = [each.silence for each in failures if each.cause in _GATEWAY_TIMEOUTS]
-    # Once a reply has begun, a proxy can only close it, which it does after whole seconds.
-    cut = [each.silence for each in failures if each.cause == "truncated"]
-    timed = [
-        seconds for seconds in cut if seconds > 0.9 and -0.02 < seconds - round(seconds) < 0.06
-    ]
-    if refused:
-        evidence = f"{len(refused):,} requests got a gateway timeout after"
-    elif len(timed) >= max(2, 0.8 * len(cut)) and max(timed) - min(timed) < 0.5:
-        evidence = f"{len(timed):,} replies were cut off, each after a silence of"
-    else:
-        return
-    waited = time_text(float(np.median(refused or timed)))
-    message = f"{evidence} {waited}. The slowest requests are missing from the latencies."
-    yield Finding("proxy-timeout", "invalid", message, _PROXY_REMEDY)
-
-
-def _imported_proxy_timeout(row: Row) -> Iterator[Finding]:
-    p99 = (row.p99_ttft_ms or 0) / 1000
-    for timeout in _USUAL_TIMEOUT_SECONDS:
-        if row.failed and 0.97 <= p99 / timeout <= 1.001:
-            message = (
-                f"{row.failed:,} requests were lost, and P99 TTFT is {p99:,.1f} s, just under a "
-                f"usual timeout of {timeout:,} s. A proxy probably cut the slower ones."
-            )
-            yield Finding("proxy-timeout", "invalid", message, _PROXY_REMEDY)
 
 
 def _imbalance(per_replica: Mapping[str, int]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pertoken.records.finding import Finding
 from pertoken.records.run import Run
-from pertoken.results import cost, grouped, latencies, names, run_findings, slo
+from pertoken.results import cost, failures, grouped, latencies, names, slo
 from pertoken.results.columns import COLUMNS, pooled_by
 from pertoken.results.import_lengths import LENGTHS
 from pertoken.results.intervals import Interval, across_starts
@@ -203,10 +203,9 @@ def _pooled(runs: Sequence[RunResult]) -> Row:
         figures["output_throughput_high"] = interval.high
     # Each code keeps the first repeat's message. Failed requests are counted again over all.
     by_code = {finding.code: finding for row in reversed(rows) for finding in row.findings}
-    if figures["failed"]:
-        by_code.pop("failed-requests", None)
-    pooled = replace(rows[0], findings=tuple(by_code.values()), **figures)
-    return pooled.with_findings(run_findings.failed_requests(pooled))
+    pooled = replace(rows[0], **figures)
+    by_code |= {finding.code: finding for finding in failures.counted(pooled)}
+    return replace(pooled, findings=()).with_findings(by_code.values())
 
 
 def _priced(row: Row, run: RunResult) -> tuple[Row, cost.Bill]:
