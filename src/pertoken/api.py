@@ -103,13 +103,21 @@ def bench(
     gpu: str | None = None,
     gpu_count: int | None = None,
     out: PathLike | None = None,
+    served_model_name: str | None = None,
+    label: str | None = None,
     **terms: Any,
 ) -> list[Row]:
-    """Benchmark a server that is already up: one row for each repeat."""
+    """Benchmark a server that is already up: one row for each repeat.
+
+    With `api_prices` and no `gpu`, the server is a hosted API, and is priced per token.
+    """
+    api_key = api_key or os.environ.get("OPENAI_API_KEY")
     urls = (base_url,) if isinstance(base_url, str) else tuple(base_url)
     count = _spec(gpu_count, Count | None, "gpu_count")
     options = BenchOptions(
-        target=Target(urls=urls, model=model, api_key=api_key or os.environ.get("OPENAI_API_KEY")),
+        target=Target(urls=urls, model=served_model_name or model, api_key=api_key),
+        model=model if served_model_name else None,
+        label=label,
         workload=_spec(dict(workload or {}), Workload, "workload"),
         load=_spec(dict(load or {}), Load, "load"),
         tokenizer=tokenizer,

@@ -22,7 +22,8 @@ from pertoken.measure.trial import Observed, OnProgress, measure, new_run
 from pertoken.records.run import EngineFacts
 from pertoken.spec.deployment import Deployment, RolePool, Roles
 from pertoken.spec.load import Load
-from pertoken.spec.report_settings import ReportSettings
+from pertoken.spec.price_lookup import find_price
+from pertoken.spec.report_settings import ApiPrice, ReportSettings, check_slo
 from pertoken.spec.trial import Gpus, Trial
 from pertoken.spec.workload import Workload
 from pertoken.store import RunFolder
@@ -79,6 +80,10 @@ class Bench:
     def run(self, results: Path, settings: ReportSettings, progress: OnProgress) -> list[RunFolder]:
         """Store one run for each repeat, unless it is stopped first."""
         observed = Observed(_replicas(self._target)) if self._engine.name else None
+        check_slo(settings.slo, self.trial.workload)
+        if api_price := self._own_price(settings):
+            # In the folder's settings, it would become the comparison for all the other runs.
+            settings = replace(settings, api_prices={})
         folders: list[RunFolder] = []
         for number in range(self.trial.load.repeats):
             trial, folder = _claim_next_repeat(self.trial, results)
@@ -97,12 +102,19 @@ class Bench:
             )
             assumed = self._options.gpu_count_assumed
             run = new_run(trial, self._engine, used_gpus=trial.gpus, gpu_count_assumed=assumed)
-            run = replace(run, profiled=self._options.profile)
+            run = replace(run, profiled=self._options.profile, api_price=api_price)
             profiler = server.profiling(self._target) if run.profiled else nullcontext()
             measure(run, job, folder, observed, self._stop, progress, during_load=profiler)
             if self._stop.is_set():
                 break
         return folders
+
+    def _own_price(self, settings: ReportSettings) -> ApiPrice | None:
+        """A server is a hosted API if it has an API's price, and neither GPUs nor an hourly one."""
+        trial = self.trial
+        if trial.gpus or find_price(settings.prices, (trial.host,), None)[1]:
+            return None
+        return settings.api_price(trial.deployment.model, trial.deployment.family_name)
 
 
 def gpus_of(*pools: tuple[str | None, int]) -> tuple[Gpus, ...]:

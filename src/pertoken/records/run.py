@@ -7,6 +7,7 @@ from msgspec import Struct
 from pertoken.records.machine import Machine
 from pertoken.records.request import ClientFacts
 from pertoken.records.written import Written
+from pertoken.spec.price_api import ApiPrice
 from pertoken.spec.trial import Gpus, Trial
 
 FORMAT = 1
@@ -90,6 +91,8 @@ class Run(Struct, frozen=True, kw_only=True):
     gpu_count_assumed: bool = False
     # The server's profiler ran during the load.
     profiled: bool = False
+    # The server was a hosted API with this price. No report's settings change it.
+    api_price: ApiPrice | None = None
     model: ModelFacts = ModelFacts()
     engine: EngineFacts = EngineFacts()
     # Versions and hashes of the host's settings, the engine and the model. See `study.setup`.

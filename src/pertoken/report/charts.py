@@ -5,16 +5,17 @@ All the charts of a ranking draw one list of data, which the page computes again
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pertoken.report import tables, text, vega
 from pertoken.report.vega import Chart, Spec
 from pertoken.results import grouped, slo
 from pertoken.results.analysis import Results
 from pertoken.results.cache_gains import CacheComparison
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import COLUMNS, Column, column_for
 from pertoken.results.cost import THROUGHPUT_OF
 from pertoken.results.ranking import Ranking
+from pertoken.results.row import Row
 from pertoken.results.timeline import Timeline
 from pertoken.results.trials import TrialResult
 from pertoken.spec.report_settings import latency_limits
@@ -36,6 +37,7 @@ _LOADS = {"max_concurrency": "load", "request_rate": "rate"}
 # Each panel of a timeline has a title, a format for its axis, and fields with their names.
 _PANELS = (
     (COLUMNS["output_throughput"].title, vega.NUMBERS, {"output_tokens_per_s": "Output"}),
+    (COLUMNS["input_throughput"].title, vega.NUMBERS, {"input_tokens_per_s": "Input"}),
     (
         "Requests",
         vega.NUMBERS,
@@ -47,23 +49,47 @@ _PANELS = (
 _PANEL_HEIGHT = 110
 
 
+class _Words(NamedTuple):
+    """What a ranking's charts show, which depends on whether its requests generate tokens."""
+
+    cost: Column
+    throughput: Column
+    latencies: tuple[str, ...]
+
+    @classmethod
+    def of(cls, row: Row) -> "_Words":
+        cost, speed = (
+            column_for(key, [row]) for key in (row.ranked_key, THROUGHPUT_OF[row.ranked_key])
+        )
+        return cls(cost, speed, ("e2el",) if row.input_only else ("ttft", "tpot"))
+
+    @property
+    def tooltip(self) -> list[Spec]:
+        return vega.tooltip(
+            label="Set-up",
+            usd_text=self.cost.title,
+            output_text=self.throughput.title,
+            **{f"{name}_text": f"{name.upper()}, median and P99" for name in self.latencies},
+            failed_text=COLUMNS["failed"].title,
+        )
+
+
 def of_ranking(ranking: Ranking, results: Results) -> list[Chart]:
     if not any(row.ranked_throughput for row in ranking.rows):
         return []
     limits, legend = latency_limits(results.report_settings.slo), _legend(ranking.trials, results)
-    # The curves of TTFT and TPOT show the statistic that the SLO limits, or else P99.
+    words = _Words.of(next(row for row in ranking.rows if row.ranked_throughput))
+    # The curves of latency show the statistic that the SLO limits, or else P99.
     latencies = {
         metric: next((name for name in limits if name.endswith(metric)), f"p99_{metric}")
-        for metric in ("ttft", "tpot")
+        for metric in words.latencies
     }
     caption, data = _data(ranking, legend, [*map(slo.row_key, latencies.values())])
     data[0] |= {f"{name}_limit": limit * 1000 for name, limit in limits.items()}
-    if ranking.rows[0].input_only:
-        return list(_bar_charts(data, caption, "usd_per_million_total"))
-    charts = [*_bar_charts(data, caption, "usd_per_million_output"), *_frontier(data, legend)]
+    charts = [*_bar_charts(data, caption, words), *_frontier(data, legend, words)]
     for load in _LOADS:
         if len({datum[load] for datum in data if datum["output"]} - {None}) > 1:
-            charts += _curves(data, legend, load, latencies, limits)
+            charts += _curves(data, legend, load, latencies, limits, words)
     return charts
 
 
@@ -106,7 +132,7 @@ def _data(ranking: Ranking, legend: dict[str, str], keys: list[str]) -> tuple[st
 
 def _datum(trial: TrialResult) -> Datum:
     row, label, failed = trial.row, text.safe(trial.label), text.figure(trial.row, "failed")
-    cost = f"usd_per_million_{row.ranked_tokens}"
+    cost = row.ranked_key
     return {
         "label": label,
         "lines": textwrap.wrap(label, _LABEL_WIDTH, max_lines=3, placeholder="…"),
@@ -119,8 +145,12 @@ def _datum(trial: TrialResult) -> Datum:
         "monthly_text": text.figure(row, "usd_per_month"),
         "output": row.ranked_throughput,
         "output_text": text.figure(row, THROUGHPUT_OF[cost]),
-        "ttft_text": f"{text.figure(row, 'median_ttft_ms')}, {text.figure(row, 'p99_ttft_ms')}",
-        "tpot_text": f"{text.figure(row, 'median_tpot_ms')}, {text.figure(row, 'p99_tpot_ms')}",
+        **{
+            f"{name}_text": ", ".join(
+                text.figure(row, f"{of}_{name}_ms") for of in ("median", "p99")
+            )
+            for name in _Words.of(row).latencies
+        },
         "speed": row.tokens_per_s_per_user,
         "standing": text.standing(row),
         "competes": trial.competes,
@@ -129,27 +159,16 @@ def _datum(trial: TrialResult) -> Datum:
     }
 
 
-def _tooltip(cost: str = "usd_per_million_output") -> list[Spec]:
-    return vega.tooltip(
-        label="Set-up",
-        usd_text=COLUMNS[cost].title,
-        output_text=COLUMNS[THROUGHPUT_OF[cost]].title,
-        ttft_text="TTFT, median and P99",
-        tpot_text="TPOT, median and P99",
-        failed_text=COLUMNS["failed"].title,
-    )
-
-
-def _bar_charts(data: list[Datum], caption: str, cost: str) -> Iterator[Chart]:
-    title = f"Cost {COLUMNS[cost].label}"
-    subtitle, bills = f"{caption} Lower is better.", _bars(data, "monthly", cost)
+def _bar_charts(data: list[Datum], caption: str, words: _Words) -> Iterator[Chart]:
+    title = f"Cost {words.cost.label}"
+    subtitle, bills = f"{caption} Lower is better.", _bars(data, "monthly", words)
     yield Chart("bill", "Monthly bill for the traffic", subtitle, bills, data, needs="monthly")
-    yield Chart("cost", title, subtitle, _bars(data, "usd", cost), data, needs="usd")
-    title, subtitle = COLUMNS[THROUGHPUT_OF[cost]].title, "Of the same runs. Higher is better."
-    yield Chart("throughput", title, subtitle, _bars(data, "output", cost), data)
+    yield Chart("cost", title, subtitle, _bars(data, "usd", words), data, needs="usd")
+    title, subtitle = words.throughput.title, "Of the same runs. Higher is better."
+    yield Chart("throughput", title, subtitle, _bars(data, "output", words), data)
 
 
-def _bars(data: list[Datum], field: str, cost: str) -> Spec:
+def _bars(data: list[Datum], field: str, words: _Words) -> Spec:
     """Each name stands above its bar, so that a long name fits on a narrow screen."""
     above = 14 * max(len(datum["lines"]) for datum in data)
     step, room = above + 32, 125 + 6 * max(len(datum["lost"]) for datum in data)
@@ -164,7 +183,7 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
     # Beside other charts in an image, a view cannot read its own width.
     longest = {"expr": f"max((width || {vega.IMAGE_WIDTH}) - {room}, 40)"}
     x["scale"] = {"nice": False, "range": [0, longest]}
-    words = {"type": "text", "align": "left"}
+    label = {"type": "text", "align": "left"}
     return {
         "height": step * sum(datum["bar"] for datum in data),
         "transform": [
@@ -181,7 +200,7 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
         ],
         "encoding": {
             "y": {"field": "rank", "type": "ordinal", "axis": None},
-            "tooltip": _tooltip(cost),
+            "tooltip": words.tooltip,
         },
         "layer": [
             {
@@ -192,11 +211,11 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
                 },
             },
             {
-                "mark": words | {"dx": 6, "yOffset": above / 2 - 1, "fontWeight": 600},
+                "mark": label | {"dx": 6, "yOffset": above / 2 - 1, "fontWeight": 600},
                 "encoding": {"x": x, "text": {"field": "value"}},
             },
             {
-                "mark": words
+                "mark": label
                 | {"x": 0, "lineHeight": 14, "baseline": "alphabetic"}
                 | {"dy": {"expr": f"{above / 2} - 14 * length(datum.lines) - 1"}},
                 "encoding": {"text": {"field": "lines"}},
@@ -205,7 +224,7 @@ def _bars(data: list[Datum], field: str, cost: str) -> Spec:
     }
 
 
-def _frontier(data: list[Datum], legend: dict[str, str]) -> Iterator[Chart]:
+def _frontier(data: list[Datum], legend: dict[str, str], words: _Words) -> Iterator[Chart]:
     if sum(bool(datum["speed"]) for datum in data) < 2:
         return
     x = vega.position("speed", vega.NUMBERS, title=COLUMNS["tokens_per_s_per_user"].title)
@@ -221,7 +240,7 @@ def _frontier(data: list[Datum], legend: dict[str, str]) -> Iterator[Chart]:
             "transform": vega.where("datum.frontier"),
             "mark": band | {"strokeCap": "round", "strokeJoin": "round"},
         },
-        *_series(legend, thin=True),
+        *_series(legend, words, thin=True),
         {"transform": vega.where("datum.standing == 'cheapest'"), "mark": ring},
     ]
     spec = {
@@ -236,9 +255,14 @@ def _frontier(data: list[Datum], legend: dict[str, str]) -> Iterator[Chart]:
 
 
 def _curves(
-    data: list[Datum], legend: dict[str, str], load: str, latencies: dict[str, str], limits: slo.Slo
+    data: list[Datum],
+    legend: dict[str, str],
+    load: str,
+    latencies: dict[str, str],
+    limits: slo.Slo,
+    words: _Words,
 ) -> Iterator[Chart]:
-    """Throughput, TTFT and TPOT against the load."""
+    """Throughput and latencies against the load."""
     x = vega.position(load, vega.NUMBERS, title=COLUMNS[load].title)
     loads = sorted({datum[load] for datum in data if datum[load] and datum["output"]})
     x["scale"] = {"type": "log", "nice": False, "padding": 14}
@@ -252,10 +276,12 @@ def _curves(
         times = [*values, limit and limit * 1000]
         y = vega.position(field, vega.TIMES, times) if name else vega.position(field, vega.NUMBERS)
         shown = vega.where(f"datum.{load} > 0 && datum.{field} > 0")
-        layers = [{"transform": shown, "encoding": {"x": x, "y": y}, "layer": _series(legend)}]
+        layers = [
+            {"transform": shown, "encoding": {"x": x, "y": y}, "layer": _series(legend, words)}
+        ]
         note = vega.scale_note(y) + _hollow_note(data)
         layers += [_limit_line(f"{name}_limit")] if name else []
-        title = f"{COLUMNS[field if name else 'output_throughput'].title} against {_LOADS[load]}"
+        title = f"{(COLUMNS[field] if name else words.throughput).title} against {_LOADS[load]}"
         spec = {"height": vega.HEIGHT, "layer": layers}
         yield Chart(f"{metric}-by-{_LOADS[load]}", title, note.strip(), spec, data, legend)
 
@@ -274,7 +300,7 @@ def _limit_line(field: str) -> Spec:
     }
 
 
-def _series(legend: dict[str, str], thin: bool = False) -> list[Spec]:
+def _series(legend: dict[str, str], words: _Words, thin: bool = False) -> list[Spec]:
     """A line through each set-up's valid loads, and a dot for every run."""
     colour = vega.colour(legend)
     others = f"datum.series == '{_OTHERS}'"
@@ -299,7 +325,7 @@ def _series(legend: dict[str, str], thin: bool = False) -> list[Spec]:
             "value": "circle",
         },
         "order": {"field": "rank", "sort": "descending"},
-        "tooltip": _tooltip(),
+        "tooltip": words.tooltip,
     }
     hollow = {"type": "point", "strokeWidth": 1.5, "fill": "white"}
     filled = {"type": "point", "filled": True}

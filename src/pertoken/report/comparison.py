@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from pertoken.report import markdown, text
 from pertoken.report.layout import Grid, Paragraph, heading, sections
 from pertoken.report.tables import TextColumn
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import column_for
 from pertoken.results.compare import Comparison, Match
 from pertoken.results.row import Row
 from pertoken.units import UNKNOWN, counted
@@ -85,7 +85,7 @@ def _table(match: Match) -> list[TextColumn]:
     shares = [UNKNOWN if c.share is None else f"{c.share:+.1%}" for c in changes]
     outcomes = ["within noise" if c.outcome == "same" else c.outcome for c in changes]
     return [
-        TextColumn("", "", [COLUMNS[key].title for key in keys], left=True),
+        TextColumn("", "", [column_for(key, [match.new.row]).title for key in keys], left=True),
         TextColumn("", "Base", [text.figure(match.base.row, key) for key in keys]),
         TextColumn("", "New", [text.figure(match.new.row, key) for key in keys]),
         TextColumn("", "Change", [*shares, ""]),

@@ -20,7 +20,10 @@ from pertoken.spec.deployment import short_model_name
 EACH = "{chart}"
 _LINE_LENGTH = 74
 _MOST_ON_A_SHEET = 40
-_ON_THE_SHEET = ("bill", "cost", "throughput", "frontier", "ttft-by-load", "ttft-by-rate", "cache")
+_ON_THE_SHEET = (
+    *("bill", "cost", "throughput", "frontier", "cache"),
+    *("ttft-by-load", "ttft-by-rate", "e2el-by-load", "e2el-by-rate"),
+)
 
 
 class ChartGroup(NamedTuple):
@@ -34,16 +37,21 @@ class ChartGroup(NamedTuple):
 
 def files(results: Results, path: Path) -> Iterator[tuple[Path, bytes]]:
     if EACH not in path.name:
-        yield path, _image(_sheet(results, path), path)
+        yield path, _image(_sheet(results, path), path.suffix)
         return
     seen = Counter[str]()
     for group in _each(results):
         name = file_name(group.charts[0].name) + f"-{group.name}".lower()
         seen[name] += 1
         name += f"-{seen[name]}" if seen[name] > 1 else ""
-        yield path.with_name(path.name.replace(EACH, name)), _image(_drawn(group), path)
+        yield path.with_name(path.name.replace(EACH, name)), _image(_drawn(group), path.suffix)
     if not seen:
         raise _nothing(path)
+
+
+def of_run(row: Row, drawn: Sequence[Chart], suffix: str, width: int = vega.IMAGE_WIDTH) -> bytes:
+    """Some charts of one run in one image. Wider ones than usual stand below each other."""
+    return _image(_drawn(_group(row.id, row.model or row.id, [row], drawn), width), suffix)
 
 
 def _sheet(results: Results, path: Path) -> Spec:
@@ -88,21 +96,21 @@ def _group(name: str, title: str, rows: Sequence[Row], drawn: Sequence[Chart]) -
     return ChartGroup("-".join(words), title, subtitle, drawn)
 
 
-def _drawn(group: ChartGroup) -> Spec:
-    columns = min(len(group.charts), 2)
+def _drawn(group: ChartGroup, width: int = vega.IMAGE_WIDTH) -> Spec:
+    columns = min(len(group.charts), 2 if width <= vega.IMAGE_WIDTH else 1)
     title = _title(group.title, group.subtitle, _LINE_LENGTH * columns)
     return {
         "title": title | {"fontSize": 17, "offset": 22},
-        "concat": [_view(chart) for chart in group.charts],
+        "concat": [_view(chart, width) for chart in group.charts],
         "columns": columns,
         "spacing": 36,
         "resolve": {"scale": dict.fromkeys(("color", "fill", "stroke"), "independent")},
     }
 
 
-def _view(chart: Chart) -> Spec:
+def _view(chart: Chart, width: int) -> Spec:
     title = _title(chart.title, chart.subtitle, _LINE_LENGTH) | {"fontSize": 13}
-    return chart.spec | {"data": {"values": chart.data}, "width": vega.IMAGE_WIDTH, "title": title}
+    return chart.spec | {"data": {"values": chart.data}, "width": width, "title": title}
 
 
 def _title(title: str, subtitle: str, length: int) -> Spec:
@@ -110,10 +118,10 @@ def _title(title: str, subtitle: str, length: int) -> Spec:
     return {"text": textwrap.wrap(title, length * 2 // 3)} | ({"subtitle": lines} if lines else {})
 
 
-def _image(spec: Spec, path: Path) -> bytes:
+def _image(spec: Spec, suffix: str) -> bytes:
     whole = text.safe_within(spec) | {"config": vega.CONFIG, "padding": 20, "background": "white"}
     source = msgspec.json.encode(whole).decode()
-    if path.suffix.lower() == ".svg":
+    if suffix.lower() == ".svg":
         return vl_convert.vegalite_to_svg(source, allowed_base_urls=[]).encode()
     return vl_convert.vegalite_to_png(source, scale=2, allowed_base_urls=[])
 

@@ -9,7 +9,7 @@ from pertoken.report.tables import TextColumn
 from pertoken.results import by_model
 from pertoken.results.analysis import Results
 from pertoken.results.cache_gains import CacheComparison
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import column_for
 from pertoken.results.ranking import Ranking
 from pertoken.results.row import Row
 
@@ -77,7 +77,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[str]:
     costs = tables.known(costs + tables.figures(rows, "request_throughput", "duration"))
     keys, standings = tables.identity(ranking, first_number), tables.known(tables.standings(rows))
     # The rows that have a fleet come first.
-    if sized := sum(bool(row.copies_needed) for row in rows):
+    if sized := sum(row.sized for row in rows):
         yield table(tables.known(tables.top(sized, keys + tables.fleet(rows) + standings)))
     yield table(keys + costs + tables.figures(rows, "failed") + tables.qualities(rows) + standings)
     if latencies := tables.latencies(rows):
@@ -108,7 +108,7 @@ def _models(models: Sequence[by_model.ModelAdvice], numbers: Sequence[int]) -> I
     rows = [advice.trial.row for advice in models]
     yield heading(f"Models on {models[0].trial.hardware}", rows[0].workload, rows)
     keys = [key for key in tables.model_keys(rows) if tables.known(tables.figures(rows, key))]
-    titles = ["#", *(COLUMNS[key].title for key in keys), "Advice"]
+    titles = ["#", *(column_for(key, rows).title for key in keys), "Advice"]
     columns = [TextColumn("", "", titles, left=True)]
     for advice, row, number in zip(models, rows, numbers, strict=True):
         cells = [str(number), *(text.figure(row, key) for key in keys), advice.text]

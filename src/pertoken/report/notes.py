@@ -7,12 +7,13 @@ from pertoken.records.finding import GRAVEST_FIRST
 from pertoken.report import text
 from pertoken.results import fleet_text, grouped, slo
 from pertoken.results.analysis import Results
+from pertoken.results.columns import column_for
 from pertoken.results.cost import Charge, gpu_label
 from pertoken.results.fleet import Sizing
 from pertoken.results.ranking import Ranking
 from pertoken.results.row import Row
 from pertoken.results.trials import TrialResult
-from pertoken.spec.report_settings import ANY_MODEL, ReportSettings
+from pertoken.spec.report_settings import ANY_MODEL, ApiPrice, ReportSettings
 from pertoken.units import number_text, usd_text
 
 LOAD_LEGEND = "Load is the concurrency, or the requests per second (/s)."
@@ -43,7 +44,7 @@ class PriceLine(NamedTuple):
 
 def legends(results: Results) -> list[str]:
     """Only requests with output have two costs."""
-    two_costs = any(row.usd_per_million_output is not None for row in results.rows)
+    two_costs = any(row.usd_per_million_output and not row.hosted for row in results.rows)
     return [LOAD_LEGEND, COST_LEGEND] if two_costs else [LOAD_LEGEND]
 
 
@@ -94,7 +95,8 @@ def against_api(row: Row) -> Iterator[str]:
         and row.usd_per_hour is not None
         and not row.copies_needed
     ):
-        api = f"the API's {usd_text(row.api_usd_per_million_total)} per million total tokens"
+        per_million = column_for("usd_per_million_total", [row]).label
+        api = f"the API's {usd_text(row.api_usd_per_million_total)} {per_million}"
         if (volume := row.break_even_million_tokens_per_month) is None:
             share = row.utilization or 1
             served = f" that it serves at {share * 100:g}% utilization" if share < 1 else ""
@@ -110,6 +112,11 @@ def of_table(rows: Sequence[Row]) -> Iterator[str]:
             "A steady row describes" if len({row.basis for row in rows}) > 1 else "Rows describe"
         )
         yield f"{which} a window in steady state, without the ramp-up and the drain."
+    if any(row.hosted for row in rows):
+        yield (
+            "An API is priced per token, by its own counts. Its throughput is that of the load "
+            "that was sent, not its capacity."
+        )
     if any(row.search for row in rows):
         yield (
             "A search tried the loads marked probe on the way to its answer. A probe can look "
@@ -132,6 +139,7 @@ def of_settings(results: Results) -> Iterator[str]:
     for name, usd, unit, note in price_lines(results.trials):
         if usd is not None:
             yield f"{name}: {usd_text(usd)} {unit}" + (f" ({note})" if note else "")
+    yield from _of_apis(results)
     for share in sorted({row.utilization or 1 for row in results.rows} - {1}):
         yield f"Utilization: {share * 100:g}% of the paid hours"
     yield from of_traffic(results.report_settings)
@@ -139,13 +147,31 @@ def of_settings(results: Results) -> Iterator[str]:
         yield f"SLO: {slo.describe(results.report_settings.slo)}"
 
 
+def _of_apis(results: Results) -> Iterator[str]:
+    """The price of each hosted API, and why one stands apart from the hardware."""
+    prices = ((t.hardware, api) for t in results.trials if (api := t.own_api_price))
+    yield from dict.fromkeys(f"{name}: {api_price_text(api)}" for name, api in prices)
+    apart = [one for one in results.rankings if all(row.hosted for row in one.rows)]
+    for ranking in apart if len(apart) < len(results.rankings) else ():
+        yield (
+            f"{ranking.trials[0].hardware}: no hardware ran its model and workload. To rank them "
+            "together, give bench the same lengths, their --model, and the API's --served-model-name"
+        )
+
+
+def api_price_text(api: ApiPrice) -> str:
+    origin = f" ({api.source}, looked up on {api.date})" if api.source else ""
+    cached = "" if api.cached_input is None else f", or {usd_text(api.cached_input)} if cached,"
+    inputs = f"{usd_text(api.input)} per million input{cached}"
+    return f"{inputs} and {usd_text(api.output)} per million output{origin}"
+
+
 def of_traffic(settings: ReportSettings) -> Iterator[str]:
     """The APIs' prices and the traffic, with where each came from."""
     for model, api in settings.api_prices.items():
         name = "API" if model == ANY_MODEL else f"API for {model}"
-        origin = f" ({api.source}, looked up on {api.date})" if api.source else ""
-        usd = f"{usd_text(api.input)} per million input and {usd_text(api.output)} per million"
-        yield f"{name}: {usd} output{origin}"
+        uncached = "" if api.cached_input is None else ". The comparison counts no input as cached"
+        yield f"{name}: {api_price_text(api)}{uncached}"
     if sizing := Sizing.of(settings):
         origin = f". {sizing.traffic.origin}" if sizing.traffic.origin else ""
         yield f"Traffic: {fleet_text.traffic_text(sizing.traffic)}{origin}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pertoken.report import text
 from pertoken.results import names
 from pertoken.results.cache_gains import BASELINES, CacheComparison
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import COLUMNS, Column, are_input_only, column_for
 from pertoken.results.cost import THROUGHPUT_OF
 from pertoken.results.ranking import Ranking
 from pertoken.results.row import Row
@@ -80,8 +80,16 @@ def load_cell(row: Row) -> str:
 
 def figures(rows: Sequence[Row], *keys: str) -> list[TextColumn]:
     return [
-        TextColumn(*_headings(key), [text.figure(row, key) for row in rows], key) for key in keys
+        TextColumn(*_headings(column_for(key, rows)), [text.figure(row, key) for row in rows], key)
+        for key in applicable(rows, keys)
     ]
+
+
+def applicable(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    """Requests that generate nothing have no figures of output, and their total is their input."""
+    if not are_input_only(rows):
+        return list(keys)
+    return [key for key in keys if "output" not in key and key != "input_throughput"]
 
 
 def known(columns: Sequence[TextColumn]) -> list[TextColumn]:
@@ -100,7 +108,7 @@ def costs(rows: Sequence[Row]) -> list[TextColumn]:
 
 def fleet(rows: Sequence[Row]) -> list[TextColumn]:
     """The fleet that each row needs, if any has one. The page fills in unknown prices."""
-    if not any(row.copies_needed for row in rows):
+    if not any(row.sized for row in rows):
         return []
     columns = figures(rows, *fleet_keys(rows))
     return [column._replace(minor=column.key not in _MAIN_FLEET_KEYS) for column in columns]
@@ -116,26 +124,24 @@ def qualities(rows: Sequence[Row]) -> list[TextColumn]:
 
 
 def throughputs(rows: Sequence[Row]) -> list[TextColumn]:
-    output, total = figures(rows, "output_throughput", "total_token_throughput")
+    ranked, *total = figures(rows, "output_throughput", "total_token_throughput")
     mixed = len({row.interval_basis for row in rows} - {None}) > 1
     margins = [
         _margin(row) + "*" * (mixed and row.interval_basis == "within one start") for row in rows
     ]
-    return [output, *known([TextColumn(output.group, "±", margins)]), total]
+    return [ranked, *known([TextColumn(ranked.group, "±", margins)]), *total]
 
 
 def latencies(rows: Sequence[Row]) -> list[TextColumn]:
     """The median and P99 of a latency share one unit, so that all their cells can be compared."""
-    columns = []
-    for key in LATENCY_KEYS:
-        group, heading = _headings(key)
-        alike = [other for other in LATENCY_KEYS if _headings(other)[0] == group]
+    columns, keys = [], ("median_e2el_ms", "p99_e2el_ms") if are_input_only(rows) else LATENCY_KEYS
+    for key in keys:
+        group, heading = _headings(COLUMNS[key])
+        alike = [other for other in keys if _headings(COLUMNS[other])[0] == group]
         longest = max(getattr(row, other) or 0 for row in rows for other in alike)
         unit, per = ("s", 1000) if longest >= 10_000 else ("ms", 1)
         cells = [number_text(ms and ms / per) for ms in (getattr(row, key) for row in rows)]
         columns.append(TextColumn(f"{group}, {unit}", heading, cells, key))
-    if all(row.input_only for row in rows):
-        columns += figures(rows, "median_e2el_ms", "p99_e2el_ms")
     return known(columns + figures(rows, "acceptance_length"))
 
 
@@ -197,8 +203,8 @@ def store_notes(comparison: CacheComparison) -> Iterator[str]:
             yield f"{name}: {'; '.join(parts)}."
 
 
-def _headings(key: str) -> tuple[str, str]:
-    return COLUMNS[key].heading or ("", COLUMNS[key].title)
+def _headings(column: Column) -> tuple[str, str]:
+    return column.heading or ("", column.title)
 
 
 def _speed(bytes_per_s: float) -> str:
@@ -218,7 +224,7 @@ def _gains(comparison: CacheComparison, baseline: str) -> Iterator[TextColumn]:
 
 
 def _margin(row: Row) -> str:
-    if not row.output_throughput or row.output_throughput_high is None:
+    if not (row.ranked_throughput and row.ranked_interval):
         return ""
-    share = row.output_throughput_high / row.output_throughput - 1
+    share = row.ranked_interval[1] / row.ranked_throughput - 1
     return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

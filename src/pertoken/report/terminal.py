@@ -45,7 +45,7 @@ def _ranking(ranking: Ranking, first_number: int) -> Iterator[Iterable[Renderabl
     keys = tables.identity(ranking, first_number)
     styles = [_STYLES.get(text.standing(row), "") for row in rows]
     # The rows that have a fleet come first.
-    if sized := sum(bool(row.copies_needed) for row in rows):
+    if sized := sum(row.sized for row in rows):
         fleet = tables.known(tables.top(sized, tables.fleet(rows) + standings))
         yield [Grid(tables.top(sized, keys), [fleet], styles)]
     yield [Grid(keys, [main + standings, tables.latencies(rows)], styles)]

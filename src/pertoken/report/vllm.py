@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from pertoken.results.columns import COLUMNS
-from pertoken.results.cost import THROUGHPUT_OF
 from pertoken.results.row import Row
 from pertoken.results.vllm_figures import VllmFigures
 
@@ -20,6 +19,7 @@ _TOTALS = {
     "total_input_tokens": "Total input tokens",
     "total_output_tokens": "Total generated tokens",
     "request_throughput": "Request throughput (req/s)",
+    "input_sequence_throughput": "Input throughput (inputs/s)",
     "request_goodput": "Request goodput (req/s)",
     "output_throughput": "Output token throughput (tok/s)",
     "max_output_tokens_per_s": "Peak output token throughput (tok/s)",
@@ -27,6 +27,11 @@ _TOTALS = {
     "total_token_throughput": "Total token throughput (tok/s)",
 }
 _ONLY_IF_ASKED = ("max_concurrency", "request_rate", "request_goodput")
+# For embeddings and reranking, vLLM leaves these out.
+_OF_OUTPUT = (
+    *("total_output_tokens", "output_throughput"),
+    *("max_output_tokens_per_s", "max_concurrent_requests"),
+)
 _LATENCIES = {
     "ttft": ("TTFT", "Time to First Token"),
     "tpot": ("TPOT", "Time per Output Token (excl. 1st token)"),
@@ -59,6 +64,8 @@ _ADDITIONS = {
     "usd_per_hour": "USD per hour",
     "usd_per_million_output": "USD per million output tokens",
     "usd_per_million_total": "USD per million tokens, in and out",
+    "api_usd_per_million_total": "The API, USD per million tokens",
+    "break_even_million_tokens_per_month": "Beats it above (million tokens/month)",
     "meets_slo": "Meets the SLO",
 }
 
@@ -71,18 +78,29 @@ def block(figures: VllmFigures) -> str:
 def result(figures: VllmFigures) -> dict[str, Any]:
     """The figures of vLLM's result file, followed by pertoken's own."""
     row = msgspec.to_builtins(figures.row)
-    found = {key: row[key] for key in _TOTALS if key != "request_rate"} | {"rtfx": 0.0}
+    found = {key: value for key, value in _totals(figures).items() if key != "request_rate"}
     for name in _LATENCIES:
         found |= figures.latencies.get(name, {})
-    own = {key: row[key] for key in (*_ADDITIONS, "source", "basis", "findings")}
+    own = {key: row[key] for key in (*_ADDITIONS, "hosted", "source", "basis", "findings")}
     return found | figures.per_request | own
+
+
+def _totals(figures: VllmFigures) -> dict[str, Any]:
+    row, inputs = figures.row, figures.inputs_per_request
+    found = {key: getattr(row, key) for key in _TOTALS if key in COLUMNS}
+    if inputs is None:
+        return found | {"rtfx": 0.0}
+    return {key: value for key, value in found.items() if key not in _OF_OUTPUT} | {
+        "total_input_sequences": row.completed and row.completed * inputs,
+        "input_sequence_throughput": row.request_throughput and row.request_throughput * inputs,
+    }
 
 
 def _vllm_lines(figures: VllmFigures) -> Iterator[str]:
     yield " Serving Benchmark Result ".center(_WIDTH, "=")
+    totals = _totals(figures)
     for key, label in _TOTALS.items():
-        value = getattr(figures.row, key)
-        if value is not None or key not in _ONLY_IF_ASKED:
+        if key in totals and ((value := totals[key]) is not None or key not in _ONLY_IF_ASKED):
             # vLLM prints this count with decimals.
             as_float = key == "max_concurrent_requests" and value is not None
             yield _line(label, float(value) if as_float else value)
@@ -100,16 +118,22 @@ def _own_lines(row: Row) -> Iterator[str]:
     uninformative |= {"rate_limited": 0, "reconnects": 0}
     if row.basis == "steady":
         uninformative["steady_output_throughput"] = row.steady_output_throughput
-    for key, label in _ADDITIONS.items():
+    labels = _ADDITIONS
+    if row.input_only:
+        labels = labels | {"usd_per_million_total": "USD per million input tokens"}
+        uninformative["input_throughput"] = row.total_token_throughput
+    for key, label in labels.items():
         if (value := getattr(row, key)) is None or value == uninformative.get(key):
             continue
         if isinstance(value, bool):
             value = "yes" if value else "no"
-        elif key in THROUGHPUT_OF:
+        elif "usd_per_million" in key:
             value = f"{value:.4f}"
         yield _line(label, value * 100 if COLUMNS[key].unit == "share" else value)
     if row.basis == "steady":
         yield "These figures describe a window in steady state, without the ramp-up and the drain."
+    if row.hosted:
+        yield "This is a hosted API, priced per token by its own counts."
     if row.source != "measured":
         yield f"These figures are {row.source}."
 

@@ -83,7 +83,9 @@ def measure(run: Run, table: RequestTable, curve: OutputCurve) -> Backlog | None
         backlog += rate * (times - due.max()).clip(0)
     else:
         rate = len(due) / float(np.ptp(due)) if run.trial.load.rate else inside.sum() / span.seconds
-    waits = np.nan_to_num(table["sent"] - due + table.latency("ttft"))
+    waits = np.nan_to_num(
+        table["sent"] - due + table.latency("ttft" if table.generates else "e2el")
+    )
     first, last = _trend(times, backlog, span)
     wait_first, wait_last = _trend((table["sent"] if window else due)[inside], waits[inside], span)
     return Backlog(

@@ -24,6 +24,12 @@ def hit_rates(
     run: Run, table: RequestTable, samples: Sequence[EngineSample]
 ) -> dict[str, float | None]:
     """The hit rates, from the replicas' counters or else from the usage in the replies."""
+    if run.api_price:
+        # An API bills by its usage, and may leave out a count of 0.
+        cached, inputs = known(table["cached_tokens"]), table.total("input_tokens")
+        return (
+            {"local_cache_hit_rate": float(cached.sum()) / inputs} if len(cached) and inputs else {}
+        )
 
     def counted(counter: hardware.EngineCounter) -> float | None:
         growth = hardware.counter_growth(run, samples, counter)
@@ -56,9 +62,13 @@ def findings(run: Run, row: Row, table: RequestTable) -> Iterator[Finding]:
     if not (inputs := table.total("input_tokens")):
         return
     repeated = (table.total("shared_tokens") or 0) / inputs
-    if problem := _why_not_hit(run, row, repeated) or _computed_twice(run, table):
+    # An encoder has no cache to hit.
+    problem = _why_not_hit(run, row, repeated) or _computed_twice(run, table)
+    if problem and table.generates:
         yield Finding("cache-not-hit", "warning", f"{problem[0]} No gain is claimed.", problem[1])
-    if run.trial.workload.reuse_prompts or run.trial.deployment.roles:
+    # A request to rerank repeats its query with each document.
+    workload = run.trial.workload
+    if workload.reuse_prompts or workload.endpoint == "rerank" or run.trial.deployment.roles:
         return
     hits = hit_rate(row)
     # Every prompt begins with the same special token or chat template.

@@ -3,9 +3,13 @@
 Every format reads this table, and so do pooling and `compare`.
 """
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pertoken.spec.report_settings import LATENCIES, SPECIAL_LATENCIES
+
+if TYPE_CHECKING:
+    from pertoken.results.row import Row
 
 Unit = Literal[
     "text", "count", "requests/s", "tokens/s", "s", "ms", "share", "USD", "W", "J", "kWh", "GiB",
@@ -38,6 +42,11 @@ class Column(NamedTuple):
     @property
     def title(self) -> str:
         return self.label[0].upper() + self.label[1:]
+
+    def without_output(self) -> "Column":
+        """As it reads where requests generate nothing, so that their total tokens are input."""
+        heading = self.heading and (self.heading[0], self.heading[1].replace("total", "input"))
+        return self._replace(label=self.label.replace("total", "input"), heading=heading)
 
 
 def _latency(statistic: str, latency: str) -> Column:
@@ -80,6 +89,7 @@ COLUMNS = {
     "weights_gib": Column("weights, GiB", "GiB"),
     "random_weights": Column("random weights"),
     "max_model_len": Column("maximum length", "count"),
+    "hosted": Column("hosted API"),
     "gpu": Column("GPU"),
     "gpu_count": Column("GPUs billed", "count"),
     "gpus_used": Column("GPUs used", "count"),
@@ -133,6 +143,8 @@ COLUMNS = {
     },
     "output_throughput_low": Column("output tokens/s, lower bound", "tokens/s", "trial"),
     "output_throughput_high": Column("output tokens/s, upper bound", "tokens/s", "trial"),
+    "input_throughput_low": Column("input tokens/s, lower bound", "tokens/s", "trial"),
+    "input_throughput_high": Column("input tokens/s, upper bound", "tokens/s", "trial"),
     "interval_basis": Column("throughput interval", pooling="trial"),
     "p99_ttft_low_ms": Column("P99 TTFT, lower bound", "ms", "drop"),
     "p99_ttft_high_ms": Column("P99 TTFT, upper bound", "ms", "drop"),
@@ -194,6 +206,16 @@ COLUMNS = {
     "kv_storage_gib": Column("KV storage, GiB", "GiB"),
     "kv_break_even_gb_per_s": Column("break-even bandwidth, GB/s", "GB/s"),
 }
+
+
+def column_for(key: str, rows: Iterable["Row"]) -> Column:
+    """A key's column, in the words that suit these rows."""
+    return COLUMNS[key].without_output() if are_input_only(rows) else COLUMNS[key]
+
+
+def are_input_only(rows: Iterable["Row"]) -> bool:
+    """A run that counted no tokens says nothing either way."""
+    return {row.input_only for row in rows if row.ranked_throughput} == {True}
 
 
 def pooled_by(*rules: Pooling) -> list[str]:

@@ -150,7 +150,7 @@ def _exempt(base: TrialResult, new: TrialResult, keys: Sequence[str], limits: sl
 
     That holds only for the latencies that the base's SLO limits, and only while it is still met.
     """
-    higher = (new.row.output_throughput or 0) > (base.row.output_throughput or 0)
+    higher = (new.row.ranked_throughput or 0) > (base.row.ranked_throughput or 0)
     moved = new.row.search == "answer" and base.load_label != new.load_label
     if not (moved and higher and new.judge(limits).met):
         return []

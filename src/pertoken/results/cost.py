@@ -16,7 +16,7 @@ from pertoken.records.run import Run
 from pertoken.results.row import Row
 from pertoken.spec.price import HOURS_PER_MONTH, Price
 from pertoken.spec.price_lookup import ANY_STORE, STORES, find_price
-from pertoken.spec.report_settings import ReportSettings
+from pertoken.spec.report_settings import ApiPrice, ReportSettings
 from pertoken.spec.trial import Gpus
 
 INPUT_PRICE_RATIO = 0.25
@@ -76,6 +76,8 @@ class Charge(Struct, frozen=True, kw_only=True):
 
 
 class Bill(Struct, frozen=True):
+    """What a set-up costs by the hour. A hosted API's has no charges, and so no hourly price."""
+
     charges: tuple[Charge, ...]
     utilization: float = 1.0
     count_assumed: bool = False
@@ -109,7 +111,7 @@ class Bill(Struct, frozen=True):
                 total += charge.price.usd_per_hour * charge.quantity
             elif not charge.is_store:
                 return None
-        return total
+        return total if self.charges else None
 
     @property
     def fixed_usd_per_hour(self) -> float | None:
@@ -162,8 +164,29 @@ def priced(row: Row, settings: ReportSettings, bill: Bill | None = None) -> Row:
     return row.with_findings(_findings(row, bill))
 
 
+def priced_per_token(row: Row, api: ApiPrice) -> Row:
+    """The row of a hosted API. As for hardware, each of the two costs divides the whole bill."""
+    row = replace(row, price_source=api.source, price_date=api.date)
+    inputs, total, _ = token_rates(row)
+    if inputs is None or not total:
+        return row
+    cached = row.local_cache_hit_rate or 0
+    usd, outputs = api.per_million(inputs, total, cached), total - inputs
+    return replace(
+        row,
+        usd_per_million_total=usd,
+        usd_per_million_output=usd * total / outputs if outputs else None,
+        split_usd_per_million_input=api.per_million(1, 1, cached),
+        split_usd_per_million_output=api.output if outputs else None,
+    )
+
+
 def split(row: Row, ratio: float | None, method: Literal["fitted", "ratio"]) -> Row:
     """Split the bill so that an input token costs `ratio` times as much as an output token."""
+    if row.hosted:
+        return row
+    if row.input_only:
+        return replace(row, split_usd_per_million_input=row.usd_per_million_total)
     usd, inputs = row.usd_per_million_output, billed_input_throughput(row)
     if ratio is None or usd is None or inputs is None or not row.output_throughput:
         return row
@@ -200,8 +223,9 @@ def token_rates(row: Row) -> tuple[float | None, float | None, float | None]:
 
     A steady window's throughput includes parts of requests, so it is not quite in proportion.
     """
-    if (rate := sustained_rate(row)) and row.basis == "steady" and row.mean_lengths:
-        return rate * row.mean_lengths[0], rate * sum(row.mean_lengths), rate
+    lengths = (row.mean_input_tokens or 0, 0) if row.input_only else row.mean_lengths
+    if (rate := sustained_rate(row)) and row.basis == "steady" and lengths:
+        return rate * lengths[0], rate * sum(lengths), rate
     return billed_input_throughput(row), row.total_token_throughput, rate
 
 
@@ -263,7 +287,7 @@ def _against_api(row: Row, settings: ReportSettings, bill: Bill) -> Row:
     inputs, total, _ = token_rates(row)
     if not api or inputs is None or not total:
         return row
-    theirs = (api.input * inputs + api.output * (total - inputs)) / total
+    theirs = api.per_million(inputs, total)
     volume = _break_even(bill, _millions_per_hour(total), theirs)
     return replace(
         row, api_usd_per_million_total=theirs, break_even_million_tokens_per_month=volume

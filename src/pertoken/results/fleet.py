@@ -40,6 +40,8 @@ class Copy(Struct, frozen=True, kw_only=True):
     output_tokens: float | None = None
     total_tokens: float | None = None
     api_usd_per_million_total: float | None = None
+    # Only a hosted API has this. It needs no copies, and is paid by the request.
+    usd_per_request: float | None = None
 
     @classmethod
     def of(cls, row: Row, bill: cost.Bill) -> "Copy | None":
@@ -48,6 +50,7 @@ class Copy(Struct, frozen=True, kw_only=True):
         if not rate:
             return None
         outputs = row.output_throughput if inputs is None or total is None else total - inputs
+        usd = row.usd_per_million_total if row.hosted else None
         return cls(
             rate=rate,
             gpus=row.gpu_count,
@@ -57,6 +60,7 @@ class Copy(Struct, frozen=True, kw_only=True):
             output_tokens=outputs / rate if outputs else None,
             total_tokens=total and total / rate,
             api_usd_per_million_total=row.api_usd_per_million_total,
+            usd_per_request=None if usd is None or not total else usd * total / rate / 1e6,
         )
 
     @property
@@ -94,15 +98,19 @@ class Sizing(Struct, frozen=True):
         def per_million(tokens: float | None) -> float | None:
             return usd * 1e6 / (requests * tokens) if usd is not None and tokens else None
 
-        scaled = self.usd_per_month(copy, self._mean_copies(copy))
-        return {
-            "copies_needed": copies,
-            "gpus_needed": copy.gpus and copies * copy.gpus,
+        bill = {
             "usd_per_month": usd,
-            "scaled_usd_per_month": None if copy.owned else scaled,
-            "fleet_utilization": self.traffic.mean / (copies * copy.rate),
             "served_usd_per_million_output": per_million(copy.output_tokens),
             "served_usd_per_million_total": per_million(copy.total_tokens),
+        }
+        if copy.usd_per_request is not None:
+            return bill
+        scaled = self.usd_per_month(copy, self._mean_copies(copy))
+        return bill | {
+            "copies_needed": copies,
+            "gpus_needed": copy.gpus and copies * copy.gpus,
+            "scaled_usd_per_month": None if copy.owned else scaled,
+            "fleet_utilization": self.traffic.mean / (copies * copy.rate),
             "api_usd_per_month": None if api is None else api * requests,
             "break_even_peak_rate": self._break_even(copy),
         }
@@ -114,6 +122,8 @@ class Sizing(Struct, frozen=True):
 
     def usd_per_month(self, copy: Copy, copies: float | None = None) -> float | None:
         """The bill for this many copies, by default those that the peak needs."""
+        if copy.usd_per_request is not None:
+            return copy.usd_per_request * self.traffic.mean * SECONDS_PER_MONTH
         if copy.fixed_usd_per_hour is None:
             return None
         fixed = (copies or self.copies(copy)) * copy.fixed_usd_per_hour

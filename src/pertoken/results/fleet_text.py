@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from pertoken.results import slo
+from pertoken.results import names, slo
 from pertoken.results.cost import gpu_label, sustained_rate
 from pertoken.results.fleet import Copy, Sizing
 from pertoken.results.row import Row, is_paced
@@ -28,6 +28,8 @@ def answer(row: Row) -> str:
 
 def hardware(row: Row) -> str:
     """Like "21 H200 GPUs", or "3 servers" where no GPUs can be counted."""
+    if row.hosted:
+        return names.api_name(row)
     if not (row.gpus_needed and row.gpu) or row.gpu == "cpu":
         return counted(row.copies_needed or 0, "server")
     kinds = " and ".join(gpu_label(kind) for kind in row.gpu.split("+"))
@@ -43,6 +45,11 @@ def traffic_text(traffic: Traffic) -> str:
 
 def derivation(row: Row, name: str, sizing: Sizing, limits: slo.Slo) -> str:
     """How the count follows from the traffic. `name` is the set-up's."""
+    if row.hosted:
+        return (
+            f"That is {name}, which is paid per token. It served {_rate(sustained_rate(row) or 0)} "
+            f"requests a second{slo.within(limits)}. The traffic is {traffic_text(sizing.traffic)}."
+        )
     copies = row.copies_needed or 0
     which = f"1 copy of {name}, which" if copies == 1 else f"{copies:,} copies of {name}. Each"
     return (
@@ -81,7 +88,7 @@ def ties(rivals: Sequence[tuple[str, Row]]) -> Iterator[str]:
 def usage(row: Row, sizing: Sizing) -> Iterator[str]:
     """How busy the fleet is, what its tokens cost, and what scaling it would save."""
     busy = f"The fleet is {row.fleet_utilization or 0:.0%} busy"
-    if (usd := getattr(row, f"served_usd_per_million_{row.ranked_tokens}")) is None:
+    if (usd := getattr(row, f"served_{row.ranked_key}")) is None:
         yield f"{busy}."
         return
     yield f"{busy}, so a million {row.ranked_tokens} tokens served cost {usd_text(usd)}."
@@ -94,7 +101,7 @@ def usage(row: Row, sizing: Sizing) -> Iterator[str]:
 def caveats(row: Row, sizing: Sizing, limits: slo.Slo) -> Iterator[str]:
     """What makes a run a doubtful basis for this traffic, whatever the prices are."""
     yield from rate_caveats(row)
-    if not limits:
+    if not (limits or row.hosted):
         yield "No SLO was set, so the fleet is sized for throughput, whatever the latency."
     yield from _other_lengths(row, sizing.traffic)
     yield from _spare_replicas(row, sizing)
@@ -104,6 +111,9 @@ def caveats(row: Row, sizing: Sizing, limits: slo.Slo) -> Iterator[str]:
 
 def rate_caveats(row: Row) -> Iterator[str]:
     """Only a steady search for a Poisson rate finds what a copy sustains."""
+    if row.hosted:
+        yield "Check that your quota covers the peak, and measure its latency at that rate."
+        return
     planned = row.source == "predicted"
     remedy = "Give no load, to find" if planned else "With an SLO, `load: auto` finds"
     if not is_paced(row):

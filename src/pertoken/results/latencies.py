@@ -25,6 +25,7 @@ class Latencies(Struct, frozen=True):
         ranks = np.linspace(0, len(table.gaps_us) - 1, min(len(table.gaps_us), _GAP_QUANTILES))
         found["itl"] = np.sort(table.gaps_us)[ranks.round().astype(np.intp)].astype(float) / 1e6
         kept = (name for name in found if name in LATENCIES or len(known(found[name])))
+        kept = (name for name in kept if table.generates or name.endswith("e2el"))
         return cls({name: found[name].tobytes() for name in kept}, len(table.gaps_us))
 
     def __getitem__(self, name: str) -> Floats:

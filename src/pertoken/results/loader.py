@@ -25,7 +25,7 @@ from pertoken.spec.report_settings import ReportSettings
 from pertoken.store import RunFolder
 
 CACHE_FILE = ".digest"
-_NEVER_NEGATIVE = ("trial", "used_gpus", "engine", "kv_store", "reported")
+_NEVER_NEGATIVE = ("trial", "used_gpus", "engine", "kv_store", "reported", "api_price")
 
 
 def load_results(

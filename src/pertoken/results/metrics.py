@@ -27,7 +27,7 @@ _MOST_STEPS = 1_000_000
 
 
 class OutputCurve(NamedTuple):
-    """Output tokens over time."""
+    """Output tokens over time, or input tokens where requests generate none."""
 
     # `arrived` counts the tokens up to each of `times`, which are evenly spaced over the span.
     times: Floats
@@ -67,6 +67,9 @@ def figures(
         found[f"mean_{side}_tokens"] = total / len(done) if total else None
     if steady:
         found |= _window_counts(everything, span, curve)
+    if not table.generates:
+        inputs, found["total_output_tokens"] = found["total_input_tokens"], None
+        found["total_token_throughput"] = inputs and inputs / span.seconds
     if found["planned_request_rate"]:
         found["achieved_request_rate"] = _rate(known(sent))
     if outputs := found["total_output_tokens"]:

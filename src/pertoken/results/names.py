@@ -36,6 +36,11 @@ def setup_name(hardware: str | None, *details: object) -> str:
     return ", ".join(str(part) for part in (hardware, *details) if part)
 
 
+def api_name(row: Row) -> str:
+    """Like "api.groq.com API", or with bench's label, "groq API"."""
+    return f"{(row.host or 'hosted').removesuffix(':443')} API"
+
+
 def setup_names(trials: Sequence["TrialResult"]) -> list[str]:
     """Name each trial by its hardware, its layout, and whatever else tells it from the others.
 
@@ -178,6 +183,8 @@ def _setting_text(key: str, value: str) -> str:
         return ", searched" if key == "probe" else ", steady"
     if name == "host":
         return f" on {value}"
+    if key == "api_price":
+        return f" for ${value}"
     if name == "routing":
         value = value.replace("_", " ")
     if key in _IN_SECONDS:

@@ -97,6 +97,8 @@ def own_caveats(
         yield "It is a probe: its search answered with a higher load, which misses this SLO."
     if row.utilization and row.utilization < 1 and not sizing:
         yield f"Costs assume that the hardware serves {row.utilization * 100:g}% of the time."
+    elif rivals.has_api and not (row.hosted or sizing):
+        yield "Its cost assumes that it is never idle, but an API is paid only for what is used."
     if trial.judge(limits).within_noise:
         yield "It meets the SLO only within noise; more requests would settle that."
     if not limits and row.median_ttft_ms and row.median_ttft_ms > 10_000:
@@ -132,7 +134,7 @@ def _ranking(rivals: Sequence[TrialResult], limits: slo.Slo, sizing: Sizing | No
     ordered = sorted(map(sized, competing), key=rank)
     named = zip(ordered, names.setup_names(ordered), strict=True)
     trials = [replace(trial, name=name) for trial, name in named]
-    if sizing and trials[0].row.copies_needed:
+    if sizing and trials[0].row.sized:
         trials = list(_with_fleet_verdicts(trials, sizing))
         return Ranking(
             trials, fleet_text.answer(trials[0].row), [*_of_fleet(trials, limits, sizing)], sizing
@@ -149,7 +151,7 @@ def _with_fleet_verdicts(trials: Sequence[TrialResult], sizing: Sizing) -> Itera
     first, seen = trials[0], set[str]()
     for trial in trials:
         copy, best = Copy.of(trial.row, trial.bill), first.row.usd_per_month
-        if best is None or not (copy and trial.row.copies_needed):
+        if best is None or not (copy and trial.row.sized):
             yield trial
             continue
         # A small fleet has the same bill at several loads. Only the best stands for its set-up.
@@ -184,7 +186,7 @@ def _of_fleet(trials: Sequence[TrialResult], limits: slo.Slo, sizing: Sizing) ->
 
 
 def _with_verdict(trial: TrialResult, first: TrialResult, limits: slo.Slo) -> Row:
-    key = f"usd_per_million_{first.row.ranked_tokens}"
+    key = first.row.ranked_key
     if not may_win(trial, limits) or not (best := first.estimate(key)):
         return trial.row
     tied = (own := trial.estimate(key)) and not differ(own, best)
@@ -239,6 +241,8 @@ def _why_no_winner(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
     trial, check = nearest
     missed = check.missed and f", with {check.missed}"
     unknown = check.unknown and f" Its {check.unknown} is unknown."
+    if unknown and trial.row.input_only:
+        unknown = f" Its requests generate no tokens, so they have no {check.unknown}; limit E2EL."
     return f"{answer} The nearest is {trial.label}{missed}.{unknown}"
 
 
@@ -250,7 +254,7 @@ def _caveats(
         yield "The price is only an example. Set your own with --price, or in the study."
     elif row.price_source or row.price_date:
         yield f"Price: {', '.join(filter(None, (row.price_source, row.price_date)))}."
-    if len({trial.row.utilization for trial in trials}) > 1 and not sizing:
+    if len({trial.row.utilization for trial in trials} - {None}) > 1 and not sizing:
         yield "Its rivals are priced at other utilizations; set one for all with --utilization."
     yield from own_caveats(winner, Rivals(trials), limits, sizing)
     # A reader who sees a lower cost in the table needs to know why it did not win.

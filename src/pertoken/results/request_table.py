@@ -62,6 +62,8 @@ class RequestTable:
     replicas: list[str | None]
     # When the measurement began. A request without a planned time was due then.
     start: float
+    # Embeddings and rerank scores come at once. Such a request's "ttft" is its whole latency.
+    generates: bool = True
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -104,6 +106,8 @@ class RequestTable:
 
         A cancelled request has its latency so far, which is a lower bound.
         """
+        if name.endswith("ttft") and not self.generates:
+            return np.full(len(self), np.nan)
         if name == "tpot":
             return self[name]
         if name in ("client_queue_time", "e2el_including_client_queue"):
@@ -123,9 +127,12 @@ class RequestTable:
         """Yield the arrival times of chunks and their token counts, in blocks to save memory.
 
         A request's tokens are spread evenly over its chunks, since servers report only the total.
+        Where requests generate nothing, their input tokens count instead, once they are answered.
         """
         first = self["sent"] + np.nan_to_num(self["ttft"])
         tokens = np.nan_to_num(self["output_tokens"]) / (self["gaps"] + 1)
+        if not self.generates:
+            tokens = np.nan_to_num(self["input_tokens"]) * (self["cancelled"] == 0)
         yield first, tokens
         ends = np.cumsum(self["gaps"])
         earlier_us = np.cumsum(self["gaps_us"]) - self["gaps_us"]
@@ -155,7 +162,8 @@ def collect(run: Run, requests: Iterable[Request]) -> RequestTable:
         raise OverflowError("a gap is beyond single precision")
     columns = np.frombuffer(table, _DTYPE)
     _estimate_cancelled(columns)
-    return RequestTable(columns, gaps, failures, list(replicas), start_of(run))
+    generates = run.trial.workload.generates
+    return RequestTable(columns, gaps, failures, list(replicas), start_of(run), generates)
 
 
 def _estimate_cancelled(columns: NDArray[np.void]) -> None:

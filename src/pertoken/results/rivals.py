@@ -25,7 +25,7 @@ _EXPECTED = (
         "deployment.model",
     ),
     *("deployment.balancer", "deployment.kv_cache.", "workload.seed", *_WORK),
-    *("workload.path", "workload.text"),
+    *("workload.path", "workload.text", "api_price"),
 )
 # A set-up's name shows these. They confuse a verdict only if some hardware lacks the winner's.
 _VARIED = ("checkpoint", "flags")
@@ -36,6 +36,7 @@ _HANDICAPS = (
     *("gpu-throttled", "gpu-shared", "gpu-link-degraded"),
 )
 _MOST_NAMED = 3
+_SIMILAR_LENGTHS = 0.1
 
 
 def with_distinct_workloads(trials: Sequence[TrialResult]) -> list[TrialResult]:
@@ -56,7 +57,8 @@ def _states(trial: TrialResult, key: str) -> bool:
     value = trial.settings.get(key)
     if key == "workload_digest" or trial.row.source == "imported":
         return value not in (None, _USUAL.get(key))
-    return True
+    # An API dictates its endpoint and fields. The verdict names them, if they differ.
+    return not trial.row.hosted
 
 
 def _work_text(key: str, value: str | None) -> str:
@@ -79,8 +81,10 @@ class Rivals:
             trial
             for own in grouped(trials, lambda trial: trial.name).values()
             for trial in own
-            if _handicaps(trial) and _could_beat(trial, own[0])
+            if _handicaps(trial) and not trial.row.hosted and _could_beat(trial, own[0])
         ]
+        self._trials = trials
+        self.has_api = any(trial.row.hosted for trial in trials)
         self._varied = _varied(trials)
         by_flag = any(engines.of(trial.deployment).quantization for trial in trials)
         self._labelled = (*_VARIED, "model.quantization") if by_flag else _VARIED
@@ -95,6 +99,7 @@ class Rivals:
     def caveats(self, winner: TrialResult) -> Iterator[str]:
         if differences := "; ".join(self._differences(winner)):
             yield f"Its rivals differ in more than hardware, layout and load: {differences}."
+        yield from self._other_lengths(winner)
         # A handicap that the winner shares decided nothing.
         behind = (t for t in self._handicapped if set(_handicaps(t)) - set(_handicaps(winner)))
         losers = grouped((t for t in behind if t.name != winner.name), lambda t: t.name)
@@ -103,6 +108,20 @@ class Rivals:
             yield f"{trial.label} lost while handicapped ({codes}), and may do better."
         if len(losers) > _MOST_NAMED:
             yield f"So did {len(losers) - _MOST_NAMED} more of its rivals."
+
+    def _other_lengths(self, winner: TrialResult) -> Iterator[str]:
+        """An API may end its replies early, and each side is priced for its own tokens."""
+        if not (self.has_api and (ours := winner.row.mean_lengths)):
+            return
+        others = (t for t in self._trials if t.row.hosted or winner.row.hosted)
+        for name, (trial, *_) in grouped(others, lambda trial: trial.name).items():
+            theirs = trial.row.mean_lengths or ours
+            if any(abs(a / b - 1) > _SIMILAR_LENGTHS for a, b in zip(theirs, ours, strict=True)):
+                yield (
+                    f"Its requests had {ours[0]:,.0f} tokens in and {ours[1]:,.0f} out, and those "
+                    f"of {name} {theirs[0]:,.0f} and {theirs[1]:,.0f}. Each is priced for its own."
+                )
+                return
 
     def _conditions(self, trial: TrialResult) -> dict[str, str]:
         return self._varied.get(trial.folder, {}) | _conditions(trial)
@@ -138,7 +157,7 @@ def _varied(trials: Sequence[TrialResult]) -> dict[Path, dict[str, str]]:
 
 
 def _conditions(trial: TrialResult) -> dict[str, str]:
-    row = trial.row
+    row, workload = trial.row, trial.runs[0].run.trial.workload
     # A revision or a quantization is compared only with that of the same checkpoint.
     found = {
         f"{key} {row.model}" if key.startswith("model.") else key: value
@@ -147,6 +166,13 @@ def _conditions(trial: TrialResult) -> dict[str, str]:
     }
     more = {
         "basis": row.basis,
+        # Within a ranking, these differ only where an API is among the rivals.
+        "workload.endpoint": workload.endpoint,
+        "workload.ignore_eos": workload.generates and ("on" if workload.ignore_eos else "off"),
+        "workload.extra_body": ", ".join(
+            _work_text(key, value) for key, value in trial.settings.items() if "extra_body." in key
+        )
+        or "none",
         "deployment.kv_cache": row.kv_cache,
         "deployment.routing": row.routing,
         "deployment.kv_connector": row.kv_cache in EXTERNAL_TIERS and trial.deployment.kv_connector,
@@ -162,6 +188,8 @@ def _value(trial: TrialResult, conditions: dict[str, str], key: str) -> str:
     if trial.row.source == "imported" and not key.startswith(
         ("basis", "engine.", "model.", "checkpoint")
     ):
+        return ""
+    if trial.row.hosted and not key.startswith(("basis", "workload.", "arrivals", "burstiness")):
         return ""
     if key.startswith("model.") and key.partition(" ")[2] != str(trial.row.model):
         return ""
@@ -184,7 +212,7 @@ def _could_beat(trial: TrialResult, best: TrialResult) -> bool:
     if bool(own.request_rate) != bool(other.request_rate) and not trial.competes:
         return False
     # The handicap may be why a higher load gave no more throughput.
-    keys = ("output_throughput", "request_rate" if other.request_rate else "max_concurrency")
+    keys = ("ranked_throughput", "request_rate" if other.request_rate else "max_concurrency")
     pairs = ((getattr(own, key), getattr(other, key)) for key in keys)
     return any(ours and theirs and ours >= theirs for ours, theirs in pairs)
 

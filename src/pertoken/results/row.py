@@ -34,6 +34,8 @@ class Row(Struct, frozen=True, kw_only=True):
     weights_gib: float | None = None
     random_weights: bool | None = None
     max_model_len: int | None = None
+    # A hosted API is priced per token. It has no GPUs, no hourly price and no fleet.
+    hosted: bool = False
     # Several kinds of GPU are joined by "+". The count includes GPUs that are billed but unused.
     gpu: str | None = None
     gpu_count: int | None = None
@@ -126,6 +128,9 @@ class Row(Struct, frozen=True, kw_only=True):
     # An end that the samples cannot support is None.
     output_throughput_low: float | None = None
     output_throughput_high: float | None = None
+    # Only requests without output have this one.
+    input_throughput_low: float | None = None
+    input_throughput_high: float | None = None
     interval_basis: Literal["across starts", "within one start"] | None = None
     p99_ttft_low_ms: float | None = None
     p99_ttft_high_ms: float | None = None
@@ -195,9 +200,14 @@ class Row(Struct, frozen=True, kw_only=True):
         return bool(self.total_token_throughput) and not generates
 
     @property
-    def ranked_tokens(self) -> Literal["output", "total"]:
+    def ranked_tokens(self) -> Literal["output", "input"]:
         """The tokens by whose cost it is ranked."""
-        return "total" if self.input_only else "output"
+        return "input" if self.input_only else "output"
+
+    @property
+    def ranked_key(self) -> str:
+        """The key of that cost. Without output, the total tokens are the input."""
+        return "usd_per_million_total" if self.input_only else "usd_per_million_output"
 
     @property
     def ranked_cost(self) -> float | None:
@@ -206,6 +216,17 @@ class Row(Struct, frozen=True, kw_only=True):
     @property
     def ranked_throughput(self) -> float | None:
         return self.total_token_throughput if self.input_only else self.output_throughput
+
+    @property
+    def ranked_interval(self) -> tuple[float, float] | None:
+        """The 95% interval of that throughput, if the trial has several runs."""
+        low, high = (getattr(self, f"{self.ranked_tokens}_throughput_{e}") for e in ("low", "high"))
+        return None if high is None else (low, high)
+
+    @property
+    def sized(self) -> bool:
+        """Whether it has a fleet for the traffic, or as a hosted API a monthly bill."""
+        return bool(self.copies_needed) or self.usd_per_month is not None
 
     @property
     def users_at_rate(self) -> int:

@@ -39,7 +39,9 @@ def of_requests(
         return
     yield from _lengths(run, _means(table, "input_tokens"), _means(table, "output_tokens"))
     yield from _output_long(run, table)
-    yield from _server_queue(table)
+    # Without a first token, a wait cannot be told from a batch. An API's queue is not the user's.
+    if table.generates and not row.hosted:
+        yield from _server_queue(table)
     yield from _client_queue(run, table)
 
 

@@ -47,6 +47,7 @@ def row_of(run: Run, figures: Mapping[str, Any]) -> Row:
         weights_gib=run.model.weights_gib,
         random_weights=run.model.random_weights if layout and not run.reported else None,
         max_model_len=deployment.max_model_len or run.engine.max_model_len,
+        hosted=bool(run.api_price),
         gpu="+".join(each.kind for each in gpus if each.kind) or None,
         gpu_count=_count(gpus),
         gpus_used=_count(run.used_gpus),
@@ -87,6 +88,7 @@ def flat_settings(run: Run) -> FlatSettings:
         "engine": {"name": run.engine.name, "version": run.engine.version},
         "image": run.engine.image_digest,
         "model": {"revision": run.model.revision, "quantization": run.model.quantization},
+        "api_price": run.api_price and run.api_price.text,
         "driver": run.machines[0].driver if run.machines else None,
     }
     if run.reported:

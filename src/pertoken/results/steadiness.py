@@ -83,8 +83,8 @@ def _drift(row: Row, curve: OutputCurve, window: Span, backlog: Backlog | None) 
     if abs(second - first) <= _DRIFTING_THROUGHPUT * max(first, second):
         return ""
     return (
-        f"The window had not settled: its first half gave {first:,.0f} output tokens/s, and its "
-        f"second {second:,.0f}."
+        f"The window had not settled: its first half gave {first:,.0f} {row.ranked_tokens} "
+        f"tokens/s, and its second {second:,.0f}."
     )
 
 
@@ -111,7 +111,7 @@ def _crowded_prompts(row: Row, table: RequestTable) -> str:
     """Users that start together wait for each other's prompts, and may stay in step after that."""
     users, order = row.max_concurrent_requests or 0, np.argsort(table["sent"])
     ttft, sent = table["ttft"][order], table["sent"][order]
-    if users < _MANY_USERS or np.isnan(ttft).any():
+    if users < _MANY_USERS or not table.generates or np.isnan(ttft).any():
         return ""
     # Users that the server has no room for would wait in steady state too.
     first, ended = np.sort(sent + ttft), np.sort(table["ended"])

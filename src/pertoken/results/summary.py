@@ -35,6 +35,9 @@ from pertoken.results.row import Row
 from pertoken.results.settings import row_of
 from pertoken.results.timeline import Timeline, timeline
 
+# A hosted API's price does not depend on these, and its user could not act on them.
+_OF_OWN_SERVERS = ("not-steady", "server-stall", "replica-imbalance", "kv-exhausted")
+
 
 class Samples(Struct, frozen=True):
     engine: Sequence[EngineSample] = ()
@@ -89,7 +92,7 @@ def summarize(run: Run, requests: Iterable[Request], samples: Samples) -> RunSum
     figures = metrics.figures(everything, table, window or span, curve, steady=bool(window))
     completed = table.completed()
     figures |= cache_hits.hit_rates(run, completed, samples.engine)
-    figures |= _energy_figures(hardware.energy(run, samples.gpu), figures)
+    figures |= _energy_figures(hardware.energy(run, samples.gpu), figures, table.generates)
     figures["acceptance_length"] = speculation.acceptance_length(run, samples.engine)
     figures["reconnects"] = run.client.reconnects if run.client else None
     for name in ("p99_ttft", "p99_tpot"):
@@ -113,6 +116,8 @@ def summarize(run: Run, requests: Iterable[Request], samples: Samples) -> RunSum
     ]
     row = row.with_findings(found)
     row = row.with_findings(steadiness.findings(run, row, table, curve, piled_up))
+    if row.hosted:
+        row = replace(row, findings=tuple(f for f in row.findings if f.code not in _OF_OWN_SERVERS))
     return RunSummary(row, details, Latencies.of(table))
 
 
@@ -130,12 +135,16 @@ def _requests_per_replica(run: Run, table: RequestTable) -> dict[str, int]:
     return {run.replicas[0]: len(table) + len(table.failures)} if len(run.replicas) == 1 else {}
 
 
-def _energy_figures(energy: hardware.Energy | None, figures: Mapping[str, Any]) -> dict[str, Any]:
+def _energy_figures(
+    energy: hardware.Energy | None, figures: Mapping[str, Any], generates: bool
+) -> dict[str, Any]:
     if not energy:
         return {}
     inputs, outputs = figures.get("total_input_tokens"), figures.get("total_output_tokens")
     per_output = energy.joules / outputs if outputs else None
-    per_token = energy.joules / (inputs + outputs) if inputs and outputs else None
+    per_token = (
+        energy.joules / (inputs + (outputs or 0)) if inputs and (outputs or not generates) else None
+    )
     # One joule per token is a million joules, or 1 / 3.6 kWh, per million tokens.
     return {
         "mean_watts": energy.mean_watts,

@@ -23,6 +23,8 @@ class Timeline(Struct, frozen=True, kw_only=True):
     window: tuple[float, float] | None = None
     seconds: Values = ()
     output_tokens_per_s: Values = ()
+    # Only requests without output have this.
+    input_tokens_per_s: Values = ()
     in_flight: Values = ()
     # These are sums over the replicas or GPUs.
     running: Values = ()
@@ -49,11 +51,12 @@ def timeline(
         edges = np.delete(edges, -2)
     arrived = np.append(np.interp(edges[:-1], curve.times, curve.arrived), curve.arrived[-1])
     middles = (edges[:-1] + edges[1:]) / 2
-    wall = edges / speed_up
+    wall, speeds = edges / speed_up, _rounded(np.diff(arrived) / np.diff(edges))
     return Timeline(
         window=(window.start - span.start, window.end - span.start) if window else None,
         seconds=_rounded(middles - span.start),
-        output_tokens_per_s=_rounded(np.diff(arrived) / np.diff(edges)),
+        output_tokens_per_s=speeds if table.generates else (),
+        input_tokens_per_s=() if table.generates else speeds,
         in_flight=_rounded(in_flight(table, middles)),
         running=_combined(((s.replica, s.time, s.running) for s in engine), wall),
         waiting=_combined(((s.replica, s.time, s.waiting) for s in engine), wall),

@@ -16,6 +16,8 @@ _LEVELLED_OFF = 0.2
 
 
 def findings(trials: Sequence[TrialResult]) -> Found:
+    # The load does not change what an API charges.
+    trials = [trial for trial in trials if not trial.row.hosted]
     # A search's answer stands for its probes, and has saturated its set-up.
     trials = [trial for trial in trials if not trial.searched or trial.row.search == "answer"]
     searched = {without(trial.settings, "load", "probe") for trial in trials if trial.searched}
@@ -31,7 +33,7 @@ def findings(trials: Sequence[TrialResult]) -> Found:
             yield from found
         elif _load_level(sweep[0]) < _load_level(sweep[-1]):
             saturated |= {trial.folder for trial in sweep}
-    measured = [trial for trial in trials if trial.row.output_throughput]
+    measured = [trial for trial in trials if trial.row.ranked_throughput]
     for of_family in grouped(
         measured, lambda t: (source_group(t.row), t.deployment.family_key)
     ).values():
@@ -107,7 +109,7 @@ def _load_level(trial: TrialResult) -> float:
 
 def _not_saturated(sweep: Sequence[TrialResult]) -> Found:
     """A higher load can gain nothing once one misses the SLO, queues or loses requests."""
-    if not (valid := [trial for trial in sweep if trial.row.valid and trial.row.output_throughput]):
+    if not (valid := [trial for trial in sweep if trial.row.valid and trial.row.ranked_throughput]):
         return
     top, level = valid[-1], _load_level(valid[-1])
     overloaded = any(trial.row.failed and _load_level(trial) > level for trial in sweep)
@@ -115,7 +117,7 @@ def _not_saturated(sweep: Sequence[TrialResult]) -> Found:
         return
     message = "One load cannot show that the server was saturated."
     if lower := next((trial for trial in reversed(valid) if _load_level(trial) < level), None):
-        gain = (top.row.output_throughput or 0) / (lower.row.output_throughput or 1)
+        gain = (top.row.ranked_throughput or 0) / (lower.row.ranked_throughput or 1)
         if math.log(gain) < _LEVELLED_OFF * math.log(level / _load_level(lower)):
             return
         message = f"Throughput still rose {gain - 1:.0%} from {lower.load_label} to this load."

@@ -78,7 +78,13 @@ class TrialResult(Struct, frozen=True):
         return self.runs[0].run.trial.deployment
 
     @property
+    def own_api_price(self) -> ApiPrice | None:
+        """What it charges, if it is a hosted API."""
+        return self.runs[0].run.api_price
+
+    @property
     def api_price(self) -> ApiPrice | None:
+        """The price that its hardware is compared with."""
         return self.runs[0].report_settings.api_price(self.row.model, self.row.family)
 
     @property
@@ -93,7 +99,9 @@ class TrialResult(Struct, frozen=True):
 
     @property
     def hardware(self) -> str:
-        """Like "8×H100 SXM"."""
+        """Like "8×H100 SXM", or "groq API"."""
+        if self.row.hosted:
+            return names.api_name(self.row)
         return self.bill.hardware_label or self.row.host or "unknown hardware"
 
     @property
@@ -146,6 +154,9 @@ class TrialResult(Struct, frozen=True):
         """The interval that decides ties. Within one start, it has the assumed noise as a floor."""
         if (value := getattr(self.row, key)) is None:
             return None
+        # An API's price does not depend on its speed.
+        if self.row.hosted and key in cost.THROUGHPUT_OF:
+            return Interval(value, value, value, "assumed")
         measured = self.interval(key) or Interval(value, value, value, "assumed")
         noise = LATENCY_NOISE if COLUMNS[key].unit == "ms" else THROUGHPUT_NOISE
         return measured if measured.based_on == "starts" else replace(measured, floor=noise)
@@ -196,11 +207,12 @@ def _pooled(runs: Sequence[RunResult]) -> Row:
     figures |= {key: value for key, value in over_requests.items() if figures[key] is not None}
     if any(row.search == "answer" for row in rows):
         figures["search"] = "answer"
-    if interval := _across(runs, "output_throughput", figures["output_throughput"]):
+    speed = f"{rows[0].ranked_tokens}_throughput"
+    if interval := _across(runs, speed, figures[speed]):
         several = interval.based_on == "starts"
         figures["interval_basis"] = "across starts" if several else "within one start"
-        figures["output_throughput_low"] = max(interval.low, 0)
-        figures["output_throughput_high"] = interval.high
+        figures[f"{speed}_low"] = max(interval.low, 0)
+        figures[f"{speed}_high"] = interval.high
     # Each code keeps the first repeat's message. Failed requests are counted again over all.
     by_code = {finding.code: finding for row in reversed(rows) for finding in row.findings}
     pooled = replace(rows[0], **figures)
@@ -209,12 +221,14 @@ def _pooled(runs: Sequence[RunResult]) -> Row:
 
 
 def _priced(row: Row, run: RunResult) -> tuple[Row, cost.Bill]:
+    if api := run.run.api_price:
+        return cost.priced_per_token(row, api), cost.Bill(())
     bill = cost.bill_of(row, run.report_settings, cost.Hardware.of_run(run.run))
     return cost.priced(row, run.report_settings, bill), bill
 
 
 def _noisy_repeats(valid: Sequence[RunResult], repeats: int) -> Iterator[Finding]:
-    speeds = [run.figures.output_throughput or 0 for run in valid]
+    speeds = [run.figures.ranked_throughput or 0 for run in valid]
     if invalid := repeats - len(valid):
         yield Finding(
             "noisy-repeats",
@@ -226,6 +240,7 @@ def _noisy_repeats(valid: Sequence[RunResult], repeats: int) -> Iterator[Finding
         yield Finding(
             "noisy-repeats",
             "warning",
-            f"The repeats range from {min(speeds):,.0f} to {max(speeds):,.0f} output tokens/s.",
+            f"The repeats range from {min(speeds):,.0f} to {max(speeds):,.0f} "
+            f"{valid[0].figures.ranked_tokens} tokens/s.",
             "Look for other work on the host, add a warm-up, or make the runs longer.",
         )

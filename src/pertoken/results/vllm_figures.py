@@ -11,6 +11,8 @@ from pertoken.results.row import Row
 from pertoken.results.trials import RunResult
 from pertoken.store import RunFolder
 
+_OF_OUTPUT = ("output_lens", "ttfts", "itls", "generated_texts")
+
 
 class VllmFigures(NamedTuple):
     row: Row
@@ -18,6 +20,8 @@ class VllmFigures(NamedTuple):
     latencies: dict[str, dict[str, float | None]]
     # The lists of --save-detailed, which have an item for each request.
     per_request: dict[str, list[Any]]
+    # The texts in each request for embeddings or scores. None if requests generate tokens.
+    inputs_per_request: int | None = None
 
 
 def read_figures(
@@ -32,7 +36,13 @@ def read_figures(
         else:
             table = table or measured(result.run, collect(result.run, folder.lines(Request)))
             latencies[name] = metrics.latency_statistics(table, name, percents)
-    return VllmFigures(row, latencies, _per_request(result) if detailed else {})
+    lists, workload = _per_request(result) if detailed else {}, result.run.trial.workload
+    if workload.generates:
+        return VllmFigures(row, latencies, lists)
+    # Without a reranker, the query is one of the batch, and is not counted.
+    inputs = getattr(workload, "batch_size", 1) - (not getattr(workload, "reranker", True))
+    lists = {key: values for key, values in lists.items() if key not in _OF_OUTPUT}
+    return VllmFigures(row, latencies, lists, inputs)
 
 
 def _per_request(result: RunResult) -> dict[str, list[Any]]:

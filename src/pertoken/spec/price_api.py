@@ -20,6 +20,8 @@ class ApiPrice(Spec, frozen=True, kw_only=True, omit_defaults=True):
     """US dollars per million input tokens."""
     output: float
     """US dollars per million output tokens."""
+    cached_input: float | None = None
+    """US dollars per million input tokens that a hosted API reports to `bench` as cached."""
     # Where it was looked up, and on which day.
     source: str | None = None
     date: str | None = None
@@ -29,12 +31,25 @@ class ApiPrice(Spec, frozen=True, kw_only=True, omit_defaults=True):
         if named := _NAMED.fullmatch(text.strip()):
             return _looked_up(named[1], named[2])
         parts = text.split("/")
-        if len(parts) != 2:
+        if len(parts) not in (2, 3):
             raise InputError(
                 f'"{text}" is not an API price; give the dollars per million input and output '
-                "tokens, like 0.15/0.60, or a provider and a model, like groq/qwen/qwen3-32b"
+                "tokens, like 0.15/0.60 or with cached input 0.15/0.60/0.075, or a provider and a "
+                "model, like groq/qwen/qwen3-32b"
             )
-        return cls(input=plain_number(parts[0]), output=plain_number(parts[1]))
+        inputs, outputs, *cached = map(plain_number, parts)
+        return cls(input=inputs, output=outputs, cached_input=cached[0] if cached else None)
+
+    @property
+    def text(self) -> str:
+        """As `parse` reads it. It has no exponent."""
+        amounts = (self.input, self.output, self.cached_input)
+        return "/".join(f"{usd:.12f}".rstrip("0").rstrip(".") for usd in amounts if usd is not None)
+
+    def per_million(self, inputs: float, total: float, cached_share: float = 0.0) -> float:
+        """The price of a million tokens, if `inputs` of every `total` are input."""
+        saved = 0 if self.cached_input is None else (self.input - self.cached_input) * cached_share
+        return ((self.input - saved) * inputs + self.output * (total - inputs)) / total
 
 
 def read_api_prices(node: YamlNode) -> dict[str, ApiPrice]:
@@ -45,11 +60,16 @@ def read_api_prices(node: YamlNode) -> dict[str, ApiPrice]:
         with value.located():
             if not isinstance(value.value, dict):
                 prices[model] = ApiPrice.parse(value.scalar("an API price"))
-            elif set(value.value) == {"input", "output"}:
+            elif set(value.value) - {"cached_input"} == {"input", "output"}:
                 usd = {side: plain_number(each.scalar(side)) for side, each in value.value.items()}
-                prices[model] = ApiPrice(input=usd["input"], output=usd["output"])
+                prices[model] = ApiPrice(
+                    input=usd["input"], output=usd["output"], cached_input=usd.get("cached_input")
+                )
             else:
-                raise InputError("an API price is written like {input: 0.15, output: 0.60}")
+                raise InputError(
+                    "an API price is written like {input: 0.15, output: 0.60}, and may have "
+                    "cached_input too"
+                )
     return prices
 
 
@@ -85,4 +105,11 @@ def _looked_up(provider_name: str, model_name: str) -> ApiPrice:
     ]
     input_usd, output_usd = (float(getattr(side, "base", side) or 0) for side in sides)
     source = ", ".join(note for note in notes if isinstance(note, str))
-    return ApiPrice(input=input_usd, output=output_usd, source=source, date=str(noon.date()))
+    cached: Any = prices.cache_read_mtok
+    return ApiPrice(
+        input=input_usd,
+        output=output_usd,
+        cached_input=None if cached is None else float(getattr(cached, "base", cached)),
+        source=source,
+        date=str(noon.date()),
+    )

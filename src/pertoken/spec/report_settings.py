@@ -16,6 +16,7 @@ from pertoken.spec.price_api import ANY_MODEL, ApiPrice, read_api_prices
 from pertoken.spec.price_sheet import read_sheet
 from pertoken.spec.traffic import Traffic, parse_traffic, read_traffic
 from pertoken.spec.values import Spec, parse_seconds
+from pertoken.spec.workload import Workload
 
 __all__ = [
     "ANY_MODEL",
@@ -116,6 +117,15 @@ def latency_limits(slo: Mapping[str, float]) -> dict[str, float]:
     if speed := slo.get(SPEED_LIMIT):
         limits["median_tpot"] = min(limits.get("median_tpot", 1 / speed), 1 / speed)
     return limits
+
+
+def check_slo(slo: Mapping[str, float], workload: Workload) -> None:
+    """Refuse a limit that no run of this workload could be judged by."""
+    if not workload.generates and (names := [name for name in slo if not name.endswith("e2el")]):
+        raise InputError(
+            f"the SLO limits {', '.join(names)}, but {workload.endpoint} requests generate no "
+            "tokens; limit their whole latency instead, like p99_e2el=500ms"
+        )
 
 
 def allowed_share(name: str) -> float:

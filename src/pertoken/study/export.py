@@ -45,20 +45,27 @@ def choose(results: Results, run_id: str | None) -> ChosenRun:
     """The run with this id, or with this start or end of one. Without an id, the winner."""
     if run_id is not None:
         return _named(results, run_id)
+    # A hosted API has nothing to deploy, so the best of its rivals stands in for it.
+    own = ([t for t in one.trials if not t.row.hosted] for one in results.rankings)
+    firsts = [
+        ChosenRun(ours[0], one) for ours, one in zip(own, results.rankings, strict=True) if ours
+    ]
+    if not firsts:
+        raise InputError("these runs are of hosted APIs, so there is nothing to deploy")
     # Measured rankings come first, and a rehearsal never stands in for one.
-    group = source_group(results.rankings[0].rows[0])
-    rankings = [one for one in results.rankings if source_group(one.rows[0]) == group]
-    firsts = [ChosenRun(ranking.trials[0], ranking) for ranking in rankings]
+    firsts = [c for c in firsts if source_group(c.trial.row) == source_group(firsts[0].trial.row)]
+    limits = results.report_settings.slo
+    won = [may_win(trial, limits) and trial.row.ranked_cost is not None for trial, _ in firsts]
     setups = {(store.deployment_key(c.trial.deployment), c.trial.hardware) for c in firsts}
-    if len(setups) == 1 and all(ranking.winner for ranking in rankings):
+    if len(setups) == 1 and all(won):
         return max(firsts, key=lambda choice: choice.copies)
     problem = "the models and workloads do not share one winner; choose one with --run"
-    if not any(ranking.winner for ranking in rankings):
+    if not any(won):
         problem = "there is no winner to export; change the prices or the SLO, or give --run"
     lines = [f"{problem} ({_IDS})"]
     for trial, ranking in firsts:
         lines += [f"  {ranking.title}, {ranking.workload}: {ranking.answer}"]
-        if may_win(trial, results.report_settings.slo):
+        if may_win(trial, limits):
             lines += [f"    --run {trial.row.id}"]
     raise InputError("\n".join(lines))
 

@@ -46,6 +46,11 @@ _METRICS = reader(
     lambda names: set(names) <= set(LATENCIES),
     f"some of {','.join(LATENCIES)}",
 )
+_THRESHOLDS = reader(
+    lambda text: [float(part) for part in text.split(",")],
+    lambda ms: len(ms) == 2 and 0 < ms[0] < ms[1] < math.inf,
+    "two rising numbers of milliseconds, like 25,50",
+)
 _LIMIT = reader(
     lambda text: split(text.lower(), ":"),
     lambda pair: pair[0] in ("ttft", "tpot", "e2el") and float(pair[1]) >= 0,
@@ -106,7 +111,7 @@ GROUPS: dict[str, list[Flag]] = {
     "results": [
         flag("-o/--output DIR", 'store the run here, for "pertoken report"'),
         flag("--json", "print one row of JSON and nothing else"),
-        flag("--percentile-metrics NAMES", "latencies to show", _METRICS, "ttft,tpot,itl"),
+        flag("--percentile-metrics NAMES", "[ttft,tpot,itl; e2el without output]", _METRICS),
         flag("--metric-percentiles P,P", "percentiles to show", _PERCENTS, "99"),
         flag("--goodput NAME:MS...", "count requests within these limits", _LIMIT, nargs="+"),
         flag("--save-result", "write vLLM's result file"),
@@ -114,6 +119,9 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--append-result", "add a line to that file"),
         flag("--result-dir DIR", "its folder"),
         flag("--result-filename NAME", "its name [from the label, rate, model and date]"),
+        flag("--plot-timeline", "draw the requests over time, in NAME.timeline.html"),
+        flag("--timeline-itl-thresholds MS,MS", "colour its gaps [25,50]", _THRESHOLDS),
+        flag("--plot-dataset-stats", "draw their lengths, in NAME.dataset_stats.png"),
         flag("--metadata KEY=VALUE...", "more keys for it", PAIR),
         flag("--label NAME", "names the file, and is stored as the run's host"),
         flag("--disable-tqdm", "show no progress"),
@@ -125,6 +133,7 @@ GROUPS: dict[str, list[Flag]] = {
         flag("--prefill-gpu-count N", "how many [one for each URL]", whole(1, 10**6)),
         flag("--price GPU=USD...", "for a GPU-hour, or with a unit like 99/month", nargs="+"),
         flag("--prices FILE", "a price sheet"),
+        flag("--api-price IN/OUT", "USD per million tokens; without --gpu, the URL is that API"),
         flag("--slo LIMIT...", "like p99_ttft=2s", nargs="+"),
     ],
 }

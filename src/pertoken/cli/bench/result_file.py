@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 def check(flags: Namespace) -> None:
     """Refuse a place that cannot be written before the measurement, not after it."""
-    if not (flags.save_result or flags.append_result):
+    plots = flags.plot_timeline or flags.plot_dataset_stats
+    if not (flags.save_result or flags.append_result or plots):
         return
     path = _path(flags, "", "")
     try:
@@ -35,14 +36,14 @@ def check(flags: Namespace) -> None:
         raise InputError(f"cannot save the result to {place}: {error.strerror}") from None
 
 
-def save(flags: Namespace, bench: Bench, summaries: "list[VllmFigures]") -> None:
-    """Repeats are lines of one file, as with --append-result."""
+def save(flags: Namespace, bench: Bench, summaries: "list[VllmFigures]") -> Path:
+    """Returns the file's path, even if no flag asks for the file. Repeats are lines in it."""
     from pertoken.report import vllm
 
-    if not (flags.save_result or flags.append_result) or not summaries:
-        return
     date = datetime.now().strftime("%Y%m%d-%H%M%S")
     path = _path(flags, bench.trial.deployment.model, date)
+    if not (flags.save_result or flags.append_result) or not summaries:
+        return path
     lines = (
         json.dumps(redact.scrubbed(_heading(flags, bench, summary, date)) | vllm.result(summary))
         for summary in summaries
@@ -54,6 +55,7 @@ def save(flags: Namespace, bench: Bench, summaries: "list[VllmFigures]") -> None
             file.write("\n" * bool(file.seekable() and file.tell()) + "\n".join(lines))
     except OSError as error:
         raise StoreError(f"cannot save the result to {path}: {error.strerror}") from None
+    return path
 
 
 def _path(flags: Namespace, model: str, date: str) -> Path:

@@ -9,20 +9,25 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pertoken.cli import INTERRUPTED
-from pertoken.cli.bench import result_file, specs
+from pertoken.cli.bench import plots, result_file, specs
 from pertoken.measure.bench import Bench, results_folder
+from pertoken.spec.workload import Workload
 
 if TYPE_CHECKING:
     from pertoken.results.analysis import Results
     from pertoken.results.vllm_figures import VllmFigures
+
+_OF_TOKENS = ("ttft", "tpot", "itl")
 
 
 def run(flags: Namespace) -> int:
     """Returns the exit status."""
     options, settings = specs.options(flags), specs.settings(flags)
     stop = threading.Event()
+    plots.check(flags)
     bench = Bench(options, stop)
     result_file.check(flags)
+    metrics = _latencies_to_show(flags, options.workload)
     progress = _show_progress if sys.stderr.isatty() and not flags.disable_tqdm else lambda *_: None
     with results_folder(flags.output) as folder:
         with _stopped_by_signals(stop):
@@ -36,7 +41,7 @@ def run(flags: Namespace) -> int:
         results = load_results(
             runs, settings, {name: float(ms) / 1000 for name, ms in flags.goodput}
         )
-        asked = flags.percentile_metrics, flags.metric_percentiles, flags.save_detailed
+        asked = metrics, flags.metric_percentiles, flags.save_detailed
         summaries = [
             read_figures(run, row, *asked)
             for run, row in zip(results.runs, results.rows, strict=True)
@@ -44,8 +49,22 @@ def run(flags: Namespace) -> int:
         try:
             _show(flags, results, summaries)
         finally:
-            result_file.save(flags, bench, summaries)
+            file = result_file.save(flags, bench, summaries)
+        plots.save(flags, results.runs, file)
     return INTERRUPTED if stop.is_set() else int(not all(row.valid for row in results.rows))
+
+
+def _latencies_to_show(flags: Namespace, workload: Workload) -> list[str]:
+    """Scripts for vLLM name TTFT whatever the backend, so that gets a note and not an error."""
+    asked: list[str] | None = flags.percentile_metrics
+    if workload.generates:
+        return list(_OF_TOKENS) if asked is None else asked
+    named = [*(asked or ()), *(name for name, _ in flags.goodput)]
+    if absent := [name for name in _OF_TOKENS if name in named]:
+        from pertoken.cli.output import note
+
+        note(f"Left out {', '.join(absent)}: {workload.endpoint} requests generate no tokens.")
+    return [name for name in asked or () if name not in _OF_TOKENS] or ["e2el"]
 
 
 def _show(flags: Namespace, results: "Results", summaries: "list[VllmFigures]") -> None:
@@ -68,11 +87,11 @@ def _show(flags: Namespace, results: "Results", summaries: "list[VllmFigures]") 
             print(vllm.block(summary))
             for each in summary.row.findings:
                 print(shown(f"{each.severity}: {each.code}: {each.message} {each.remedy}"))
-        if row.output_throughput_high is not None:
+        if interval := row.ranked_interval:
             print(
-                f"Over {len(trial.runs)} repeats: {row.output_throughput:.2f} output tokens/s, "
-                f"with a 95% interval from {row.output_throughput_low:.2f} to "
-                f"{row.output_throughput_high:.2f} {row.interval_basis} of the server."
+                f"Over {len(trial.runs)} repeats: {row.ranked_throughput:.2f} {row.ranked_tokens} "
+                f"tokens/s, with a 95% interval from {interval[0]:.2f} to {interval[1]:.2f} "
+                f"{row.interval_basis} of the server."
             )
     if flags.price or flags.prices:
         note_prices_of(results, flags.price)

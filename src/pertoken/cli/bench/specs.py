@@ -90,7 +90,8 @@ def settings(flags: Namespace) -> report_settings.ReportSettings:
     prices = [
         text if "=" in text or not flags.gpu else f"{flags.gpu}={text}" for text in flags.price
     ]
-    return report_settings.from_flags(prices, flags.prices and Path(flags.prices), flags.slo)
+    sheet = flags.prices and Path(flags.prices)
+    return report_settings.from_flags(prices, sheet, flags.slo, api_price=flags.api_price)
 
 
 def _gpus(flags: Namespace, target: Target) -> tuple[Gpus, ...]:

@@ -24,7 +24,7 @@ from pertoken.report.tables import TextColumn
 from pertoken.report.vega import Chart
 from pertoken.results import by_model
 from pertoken.results.analysis import Results
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import column_for
 from pertoken.results.ranking import may_win
 from pertoken.results.row import Row
 from pertoken.units import counted
@@ -113,7 +113,7 @@ def _template() -> jinja2.Template:
         "fleet_columns": _fleet_columns,
         "counted": counted,
         "may_win": may_win,
-        "COLUMNS": COLUMNS,
+        "column_for": column_for,
         "SCRIPTS": _SCRIPTS,
         "version": pertoken.__version__,
         **{module.__name__.rpartition(".")[2]: module for module in modules},

@@ -50,7 +50,7 @@ def _flags(results: Results, form: Form) -> Iterator[tuple[str, str]]:
     if given.headroom is not None:
         yield "headroom", f"--headroom {_number(given.headroom * 100)}%"
     if api := given.api_prices.get(ANY_MODEL):
-        yield "api", f"--api-price {_number(api.input)}/{_number(api.output)}"
+        yield "api", f"--api-price {api.text}"
     if given.bill:
         yield "bill", f"--bill {given.bill}"
     for name in ("utilization", "input_price_ratio"):

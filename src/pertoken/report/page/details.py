@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pertoken.records.machine import Machine
-from pertoken.report import tables, text
+from pertoken.report import notes, tables, text
 from pertoken.results import grouped
-from pertoken.results.columns import COLUMNS
+from pertoken.results.columns import column_for
 from pertoken.results.row import Row
 from pertoken.results.trials import RunResult
 from pertoken.units import counted, number_text, time_text
@@ -30,7 +30,7 @@ def figures(result: RunResult, row: Row) -> Iterator[tuple[str, str]]:
         if span and key in ("p99_ttft_ms", "p99_tpot_ms", "p99_e2el_ms"):
             shown += _range_text(*span.bounds)
         # The page can judge another SLO, but it cannot count goodput again.
-        yield COLUMNS[key].title.replace("the SLO", "the report's SLO"), shown
+        yield column_for(key, [row]).title.replace("the SLO", "the report's SLO"), shown
     # An imported file may have percentiles for which a row has no key.
     for key, ms in result.run.reported.figures.items() if result.run.reported else ():
         if key.startswith("p") and key.endswith("_ms") and key not in _RUN_KEYS:
@@ -50,6 +50,7 @@ def setup(result: RunResult, row: Row) -> Iterator[tuple[str, object]]:
     yield from [("Run", row.id), ("Date", row.date)]
     yield "Imported from", run.reported and f"{run.reported.file} ({run.reported.tool})"
     yield "Host", row.host
+    yield "API price", run.api_price and notes.api_price_text(run.api_price)
     for machine in run.machines:
         yield from _machine(machine)
     yield from [("Model", row.model), ("Revision", run.model.revision)]

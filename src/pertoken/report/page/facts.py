@@ -23,10 +23,12 @@ from pertoken.spec.report_settings import SPEED_LIMIT
 from pertoken.spec.traffic import Traffic
 
 Data = dict[str, Any]
-FLEET_CARD_KEYS = (
+_FLEET_CARD_KEYS = (
     *("gpus_needed", "usd_per_month", "scaled_usd_per_month", "api_usd_per_month"),
-    *("fleet_utilization", "served_usd_per_million_output"),
+    "fleet_utilization",
 )
+# No box changes what a hosted API charges, so the scripts take these from its row.
+_API_KEYS = (*cost.THROUGHPUT_OF, "split_usd_per_million_input", "split_usd_per_million_output")
 _CARD_KEYS = (*cost.THROUGHPUT_OF, "output_throughput", "p99_ttft_ms", "median_tpot_ms", "failed")
 _INPUT_ONLY_KEYS = ("usd_per_million_total", "total_token_throughput", "p99_e2el_ms", "failed")
 _T_STEPS = 60
@@ -69,6 +71,10 @@ def of_report(results: Results, form: Form, ranking_charts: Sequence[Sequence[Ch
 def card_keys(row: Row) -> tuple[str, ...]:
     """The figures on the card of a ranking's leader."""
     return _INPUT_ONLY_KEYS if row.input_only else _CARD_KEYS
+
+
+def fleet_card_keys(row: Row) -> tuple[str, ...]:
+    return (*_FLEET_CARD_KEYS, f"served_{row.ranked_key}")
 
 
 class _Trials:
@@ -156,10 +162,17 @@ def _limited(trial: TrialResult, limits: Sequence[str]) -> Iterator[tuple[str, D
 
 def _of_cost(trial: TrialResult) -> Data:
     row, settings = trial.row, trial.runs[0].report_settings
-    speed = trial.estimate(cost.THROUGHPUT_OF[f"usd_per_million_{row.ranked_tokens}"])
+    speed = None if row.hosted else trial.estimate(cost.THROUGHPUT_OF[row.ranked_key])
     ratios = (trial.fitted_ratio, settings.input_price_ratio, cost.INPUT_PRICE_RATIO)
     return {
         "tokens": row.ranked_tokens,
+        "costKey": row.ranked_key,
+        "hosted": row.hosted
+        and {
+            "costs": {key: getattr(row, key) for key in _API_KEYS},
+            "origin": row.price_source or "",
+            "date": row.price_date or "",
+        },
         "speed": row.ranked_throughput or 0,
         "output": row.output_throughput,
         "total": row.total_token_throughput,

@@ -52,7 +52,7 @@ class Form:
         rows = [trial.row for trial in results.trials]
         measured = (n for n in _USUAL_LIMITS if any(getattr(row, slo.row_key(n)) for row in rows))
         self.limits = list(dict.fromkeys([*settings.slo, *measured]))
-        apis = {trial.api_price for trial in results.trials}
+        apis = {trial.api_price for trial in results.trials if not trial.row.hosted}
         # The API's price, if all the runs are compared with the same one.
         self.api = next(iter(apis)) if len(apis) == 1 else None
         self.groups = {

@@ -20,6 +20,7 @@ from pertoken.results.fleet import Copy, Sizing, headroom_of
 from pertoken.results.fleet_text import rate_caveats
 from pertoken.results.ranking import Ranking, may_win, own_caveats
 from pertoken.results.rivals import Rivals
+from pertoken.results.row import Row
 from pertoken.results.slo import Slo
 from pertoken.results.trials import TrialResult
 from pertoken.spec.deployment import short_model_name
@@ -52,7 +53,9 @@ class _Book:
         width = max(36, 100 // (len(winners) or 1))
         headings = [Heading("Model", 34), *(Heading(each.title, width) for each in winners)]
         self._answers = Sheet(workbook, _ANSWERS, headings)
-        self._ranking = self._sheet(_RANKING, ["title", "workload", *columns.OF_RANKING])
+        self._ranking = self._sheet(
+            _RANKING, ["title", "workload", *columns.OF_RANKING], results.rows
+        )
         self._prices = inputs.PriceSheet(workbook, results.trials)
         self._sizing = Sizing.of(settings := results.report_settings)
         inputs.add_traffic(workbook, settings.traffic, headroom_of(settings))
@@ -60,11 +63,11 @@ class _Book:
     def write(self) -> None:
         results, answers = self._results, []
         for title, rankings in self._by_title.items():
-            keys = columns.of_model([row for ranking in rankings for row in ranking.rows])
-            sheet = self._sheet(self._free_name(title), keys)
+            keys = columns.of_model(own := [row for ranking in rankings for row in ranking.rows])
+            sheet = self._sheet(self._free_name(title), keys, own)
             answers += [self._add_ranking(ranking, sheet, keys) for ranking in rankings]
         for key in columns.OF_ANSWERS:
-            cells = [columns.title(key), *(answer.get(key) for answer in answers)]
+            cells = [columns.title(key, results.rows), *(answer.get(key) for answer in answers)]
             self._answers.append(cells, lines={"setup": 2, "caveats": 8}.get(key, 1))
         self._answers.append_notes("How to read this", [_ADVICE])
         verdicts = [
@@ -115,16 +118,17 @@ class _Book:
         return {**answer, "workload": ranking.workload}
 
     def _formulas(self, trial: TrialResult, competes: bool, sizes_fleets: bool) -> dict[str, str]:
-        made = dict(formulas.hourly(trial, self._prices.of_charges(trial)))
+        made = dict(formulas.rank(trial, sizes_fleets) if competes else ())
+        if trial.row.hosted:
+            return made | dict(formulas.api_bill() if competes else ())
+        made.update(formulas.hourly(trial, self._prices.of_charges(trial)))
         made.update(formulas.costs(trial, *self._prices.of_api(trial)))
-        if competes:
-            made.update(formulas.rank(trial, sizes_fleets))
         if competes and (copy := Copy.of(trial.row, trial.bill)):
             made.update(formulas.fleet(copy, bool(self._sizing and self._sizing.traffic.hourly)))
         return made
 
-    def _sheet(self, name: str, keys: Sequence[str]) -> Sheet:
-        return Sheet(self._workbook, name, columns.headings(keys))
+    def _sheet(self, name: str, keys: Sequence[str], shown: Sequence[Row]) -> Sheet:
+        return Sheet(self._workbook, name, columns.headings(keys, shown))
 
     def _free_name(self, model: str) -> str:
         """Excel allows few characters in a sheet's name, and ignores letter case."""
@@ -150,9 +154,9 @@ def _values(trial: TrialResult, rivals: Rivals, limits: Slo) -> dict[str, Any]:
         "standing": None if competes else text.standing(row),
         "cheaper": None if usd is None or api is None else "API" if api < usd else "fleet",
         "fixed_usd_per_hour": bill.fixed_usd_per_hour,
-        "busy_usd_per_hour": bill.busy_usd_per_hour,
+        "busy_usd_per_hour": None if row.hosted else bill.busy_usd_per_hour,
         "owned": "yes" if any(charge.is_owned for charge in bill.charges) else "no",
-        "rate": copy and copy.rate,
+        "rate": copy.rate if copy and not row.hosted else None,
         "output_tokens": copy and copy.output_tokens,
         "total_tokens": copy and copy.total_tokens,
         "caveats": " ".join(caveats),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pertoken.report import tables
 from pertoken.report.workbook.sheet import USD, Cell, Heading
-from pertoken.results.columns import COLUMNS, Column
+from pertoken.results.columns import COLUMNS, Column, are_input_only
 from pertoken.results.cost import THROUGHPUT_OF
 from pertoken.results.row import Row
 
@@ -52,13 +52,16 @@ def of_model(rows: Sequence[Row]) -> list[str]:
     return [key for key in _OF_MODEL if key not in absent]
 
 
-def headings(keys: Iterable[str]) -> list[Heading]:
-    return [Heading(title(key), _WIDTHS.get(key, 14), _COLUMNS[key].unit != "text") for key in keys]
+def headings(keys: Iterable[str], rows: Sequence[Row]) -> list[Heading]:
+    return [
+        Heading(title(key, rows), _WIDTHS.get(key, 14), _COLUMNS[key].unit != "text")
+        for key in keys
+    ]
 
 
-def title(key: str) -> str:
+def title(key: str, rows: Sequence[Row] = ()) -> str:
     """A cell holds a plain number, so the heading names a unit that the label lacks."""
-    column = _COLUMNS[key]
+    column = _COLUMNS[key].without_output() if are_input_only(rows) else _COLUMNS[key]
     return f"{column.title}, {column.unit}" if column.unit in ("ms", "s", "USD") else column.title
 
 

@@ -97,9 +97,17 @@ def fleet(copy: Copy, by_the_hour: bool) -> Iterator[tuple[str, str]]:
     yield "break_even_peak_rate", _given(["api_usd_per_month", "usd_per_month"], turns)
 
 
+def api_bill() -> Iterator[tuple[str, str]]:
+    """The monthly bill of a hosted API that may win. Its costs per token are plain values."""
+    usd = f"{{usd_per_million_total}}*{{total_tokens}}/1E6*MeanRate*{SECONDS_PER_MONTH}"
+    yield "usd_per_month", _only_if(['TrafficCheck="OK"'], usd)
+    for key in THROUGHPUT_OF:
+        yield f"served_{key}", _given(["usd_per_month", key], f"{{{key}}}")
+
+
 def rank(trial: TrialResult, sizes_fleets: bool) -> Iterator[tuple[str, str]]:
     """The rank of a trial that may win. `sizes_fleets` says that some rival has a known rate."""
-    cost = f"usd_per_million_{trial.row.ranked_tokens}"
+    cost = trial.row.ranked_key
     bill = _given(["usd_per_month"], "ROUND({usd_per_month},6)")
     yield "ranked_by", f'IF(PeakRate="",{{{cost}}},{bill})' if sizes_fleets else f"{{{cost}}}"
     # A rival is ahead if its bill is lower, or else its cost per token, or if it is faster.

@@ -44,8 +44,9 @@ class PriceSheet:
             flag = Cell("yes", f'IF(B{row}={usd!r},"yes","no")', accepts=_YES_OR_NO)
             sheet.append([line.name, _price(usd), line.unit, line.note, *[flag] * (line in owned)])
             self._hardware[line] = PriceCells(f"{PRICES}!$B${row}", f"{PRICES}!$E${row}")
+        hardware = [trial for trial in trials if not trial.row.hosted]
         self._apis: dict[ApiPrice | None, list[str]] = {}
-        for api, same in (apis := grouped(trials, lambda trial: trial.api_price)).items():
+        for api, same in (apis := grouped(hardware, lambda trial: trial.api_price)).items():
             models = text.some((trial.row.model or "an unknown model" for trial in same), 2)
             name = f"API for {models}" if len(apis) > 1 else "API"
             source = api and api.source and f"{api.source}, {api.date}"

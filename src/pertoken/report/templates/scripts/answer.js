@@ -51,7 +51,11 @@ function whyNoWinner(trials, slo) {
   const lead = nearestMiss(trials.filter((trial) => trial.competes || !probeQualifies));
   if (!lead) return { sentence };
   const missed = lead.check.missed ? `, with ${lead.check.missed}` : "";
-  const unknown = lead.check.unknown ? ` Its ${lead.check.unknown} is unknown.` : "";
+  const lacking = lead.check.unknown;
+  const why = lead.facts.tokens === "input"
+    ? ` Its requests generate no tokens, so they have no ${lacking}; limit E2EL.`
+    : ` Its ${lacking} is unknown.`;
+  const unknown = lacking ? why : "";
   return { lead, sentence: `${sentence} The nearest is ${lead.facts.label}${missed}.${unknown}` };
 }
 
@@ -61,7 +65,7 @@ function* caveatsOf(trials, { slo }) {
   if (bill.origin === "example price") {
     yield "The price is only an example. Set your own with --price, or in the study.";
   } else if (bill.origin || bill.date) yield `Price: ${distinct([bill.origin, bill.date]).join(", ")}.`;
-  if (!sized && trials.some((trial) => trial.facts.utilization !== facts.utilization)) {
+  if (!sized && distinct(trials.map(({ facts }) => !facts.hosted && facts.utilization)).length > 1) {
     yield "Its rivals are priced at other utilizations; set one for all with --utilization.";
   }
   yield* facts.caveats[Number(sized)][Number(hasLimits(slo))].map((index) => model.caveats[index]);

@@ -50,21 +50,23 @@ function trafficData(trials, { traffic, headroom }) {
   const share = traffic ? traffic.mean / traffic.peak : 1;
   const sizingAt = (peak) => ({ traffic: { peak, mean: peak * share }, headroom });
   const stepOf = (copy) => copy.rate / (1 + headroom);
-  const turn = first.row.break_even_peak_rate ?? 0;
+  // The hardware sets the scale, even where a hosted API wins.
+  const lead = best.find(({ facts }) => !facts.hosted) ?? first;
+  const turn = lead.row.break_even_peak_rate ?? 0;
   const end = traffic
     ? Math.max(2 * traffic.peak, turn < 8 * traffic.peak ? 1.25 * turn : 0)
-    : DEFAULT_COPIES * stepOf(first.copy);
+    : DEFAULT_COPIES * stepOf(lead.copy);
 
-  const api = apiUsdPerRequest(first.copy);
+  const api = apiUsdPerRequest(lead.copy);
   const apiUsd = (peak) => api * peak * share * SECONDS_PER_MONTH;
-  const most = MOST_RIVAL_RATIO * Math.max(usdPerMonth(first.copy, sizingAt(end)), apiUsd(end));
+  const most = MOST_RIVAL_RATIO * Math.max(usdPerMonth(lead.copy, sizingAt(end)), apiUsd(end));
   const curves = best.flatMap(({ copy, facts }, index) => {
     if (usdPerMonth(copy, sizingAt(end)) > most) return [];
     const line = { series: facts.name, colour: colours[index], kind: index ? "rival" : "best" };
     const point = (peak, copies) => ({ ...line, peak, usd: usdPerMonth(copy, sizingAt(peak), copies) });
     const steps = copiesFor(copy, sizingAt(end));
     const corners = (_, n) => [n, n + 1].map((k) => point(Math.min(k * stepOf(copy), end), n + 1));
-    const points = steps > MOST_STEPS ? [point(0), point(end)] : Array.from({ length: steps }, corners).flat();
+    const points = facts.hosted || steps > MOST_STEPS ? [point(0), point(end)] : Array.from({ length: steps }, corners).flat();
     return traffic ? [...points, { ...point(traffic.peak), isYours: true }] : points;
   });
   if (api !== null) {

@@ -6,6 +6,10 @@ const millionsPerHour = (tokensPerSecond) => (tokensPerSecond * 3600) / 1e6;
 
 // A typed price is a rent, so it replaces an owned GPU's electricity too.
 function billOf(facts, prices) {
+  if (facts.hosted) {
+    const { origin, date } = facts.hosted;
+    return { charges: [], fixed: null, idle: 0, busy: 0, origin, date, isExample: false };
+  }
   const charges = facts.charges.map((charge) => {
     const usd = prices[charge.box];
     if (usd === undefined) return charge;
@@ -35,17 +39,18 @@ function costsOf(facts, bill, api) {
     hourly === null || !speed ? null : hourly / millionsPerHour(speed * utilization);
   const usd = perMillion(output);
   const split = usd === null || inputs === null ? null : usd / (1 + (ratio * inputs) / output);
-  const theirs = api ? apiUsdPerMillion(facts.tokenRates, api) : null;
+  const theirs = api && !facts.hosted ? apiUsdPerMillion(facts.tokenRates, api) : null;
   return {
     usd_per_hour: hourly,
     usd_per_million_output: usd,
     usd_per_million_total: perMillion(total),
-    split_usd_per_million_input: split && split * ratio,
+    split_usd_per_million_input: facts.tokens === "input" ? perMillion(total) : split && split * ratio,
     split_usd_per_million_output: split,
     split_method: split === null ? null : facts.splitMethod,
     api_usd_per_million_total: theirs,
     break_even_million_tokens_per_month: breakEvenVolume(facts, bill, theirs),
     tie_usd_per_gpu_hour: null,
+    ...facts.hosted.costs,
   };
 }
 

@@ -9,7 +9,7 @@ const copiesFor = (copy, { traffic, headroom }, rate = traffic.peak) =>
 const busyUsdPerHour = (copy, { traffic }) => (copy.busy_usd_per_hour * traffic.mean) / copy.rate;
 
 // One copy of a set-up, or null if its rate is unknown.
-function copyOf({ gpus, output, tokenRates: [inputs, total, rate] }, bill, costs) {
+function copyOf({ gpus, output, hosted, tokenRates: [inputs, total, rate] }, bill, costs) {
   if (!rate) return null;
   const outputs = inputs === null || total === null ? output : total - inputs;
   return {
@@ -21,10 +21,12 @@ function copyOf({ gpus, output, tokenRates: [inputs, total, rate] }, bill, costs
     output_tokens: outputs ? outputs / rate : null,
     total_tokens: total && total / rate,
     api_usd_per_million_total: costs.api_usd_per_million_total,
+    ...(hosted && total && { usd_per_request: (costs.usd_per_million_total * total) / rate / 1e6 }),
   };
 }
 
 function usdPerMonth(copy, sizing, copies = copiesFor(copy, sizing)) {
+  if ("usd_per_request" in copy) return copy.usd_per_request * sizing.traffic.mean * SECONDS_PER_MONTH;
   if (copy.fixed_usd_per_hour === null) return null;
   return HOURS_PER_MONTH * (copies * copy.fixed_usd_per_hour + busyUsdPerHour(copy, sizing));
 }
@@ -39,17 +41,22 @@ function fleetOf(copy, sizing) {
   const [copies, requests] = [copiesFor(copy, sizing), mean * SECONDS_PER_MONTH];
   const [usd, api] = [usdPerMonth(copy, sizing), apiUsdPerRequest(copy)];
   const perMillion = (tokens) => (usd !== null && tokens ? (usd * 1e6) / (requests * tokens) : null);
+  const bill = {
+    usd_per_month: usd,
+    served_usd_per_million_output: perMillion(copy.output_tokens),
+    served_usd_per_million_total: perMillion(copy.total_tokens),
+  };
+  // A hosted API needs no copies.
+  if ("usd_per_request" in copy) return bill;
   const meanCopies = hourly.length
     ? sum(hourly.map((rate) => copiesFor(copy, sizing, rate))) / hourly.length
     : 1 + ((copies - 1) * mean) / peak;
   return {
+    ...bill,
     copies_needed: copies,
     gpus_needed: copy.gpus && copies * copy.gpus,
-    usd_per_month: usd,
     scaled_usd_per_month: copy.owned ? null : usdPerMonth(copy, sizing, meanCopies),
     fleet_utilization: mean / (copies * copy.rate),
-    served_usd_per_million_output: perMillion(copy.output_tokens),
-    served_usd_per_million_total: perMillion(copy.total_tokens),
     api_usd_per_month: api === null ? null : api * requests,
     break_even_peak_rate: breakEvenPeak(copy, sizing),
   };

@@ -3,6 +3,7 @@
 const FEWER_REPLICAS = 0.9;
 
 function hardwareText({ facts, row }) {
+  if (facts.hosted) return facts.hardware;
   if (!facts.gpuNames || !row.gpus_needed) return counted(row.copies_needed, "server");
   return counted(row.gpus_needed, `${facts.gpuNames} GPU`);
 }
@@ -23,10 +24,11 @@ function fleetAnswer(trial) {
 function* fleetCaveats(first, [tie, ...moreTies], settings) {
   const { facts, row } = first;
   const [copies, [, , rate]] = [row.copies_needed, facts.tokenRates];
-  const which = copies === 1 ? `1 copy of ${facts.name}, which` : `${fixed(copies, 0)} copies of ${facts.name}. Each`;
-  yield `That is ${which} serves ${rateText(rate)} requests a second${within(settings.slo)}. ` +
-    `The traffic is ${trafficText(settings.traffic)}, and the fleet has at least ` +
-    `${percentText(settings.headroom)} of headroom.`;
+  const which = copies === 1 ? `1 copy of ${facts.name}, which` : `${fixed(copies ?? 0, 0)} copies of ${facts.name}. Each`;
+  const served = `${rateText(rate)} requests a second${within(settings.slo)}. The traffic is ${trafficText(settings.traffic)}`;
+  yield facts.hosted
+    ? `That is ${facts.name}, which is paid per token. It served ${served}.`
+    : `That is ${which} serves ${served}, and the fleet has at least ${percentText(settings.headroom)} of headroom.`;
   yield* againstApi(row);
   if (tie) {
     const rest = moreTies.length ? ` and ${counted(moreTies.length, "other")}` : "";

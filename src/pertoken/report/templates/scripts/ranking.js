@@ -26,7 +26,7 @@ function priced({ facts, datum }, { prices, api, slo }) {
     row,
     check,
     copy: copyOf(facts, bill, row),
-    usd: row[`usd_per_million_${facts.tokens}`],
+    usd: row[facts.costKey],
     qualifies: facts.valid && facts.sustained && facts.speed > 0 && (!hasLimits(slo) || check.met === true),
     standing: !facts.valid ? "invalid" : facts.overloaded ? "overloaded" : isSlow ? "too slow" : "",
   };

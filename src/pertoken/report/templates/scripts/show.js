@@ -39,7 +39,7 @@ function showTables(section, trials) {
     if (rows.some((row, index) => row !== body.children[index])) body.append(...rows);
   }
   section.classList.toggle("sized", trials[0].sized);
-  section.classList.toggle("priced", trials.every(({ bill }) => bill.fixed !== null && bill.charges.every(({ rent }) => rent !== null)));
+  section.classList.toggle("priced", trials.every(({ facts, bill }) => (facts.hosted || bill.fixed !== null) && bill.charges.every(({ rent }) => rent !== null)));
 }
 
 function showLeader(card, lead) {
