@@ -155,7 +155,8 @@ def _of_apis(results: Results) -> Iterator[str]:
     for ranking in apart if len(apart) < len(results.rankings) else ():
         yield (
             f"{ranking.trials[0].hardware}: no hardware ran its model and workload. To rank them "
-            "together, give bench the same lengths, their --model, and the API's --served-model-name"
+            "together, give bench the same lengths and --model, and the API's name for the model "
+            "as --served-model-name"
         )
 
 

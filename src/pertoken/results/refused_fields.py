@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from pertoken.spec.workload import Workload
 
@@ -12,14 +11,8 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "logprobs"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
-# pertoken adds these by itself, or sends them on from a recorded request.
-_OTHERS = ("stream_options", "min_tokens", "truncate_prompt_tokens", "encoding_format", *_SAMPLING)
-# For each endpoint, the field that limits a reply, and the name that some servers have for it.
-_LIMITS = {
-    "completions": ("max_tokens", "max_completion_tokens"),
-    "chat": ("max_completion_tokens", "max_tokens"),
-    "responses": ("max_output_tokens", "max_tokens"),
-}
+# An error that names both names the refused one first: "max_tokens is not supported. Use ...".
+_LIMIT = re.compile(r"\bmax_(completion_)?tokens\b")
 # Such an error is about the limit's value, and the server knows the field.
 _OUT_OF_RANGE = re.compile(
     r"(?i)too (large|long|high|small)|context|exceed|m(ax|in)imum|at (most|least)"
@@ -27,31 +20,37 @@ _OUT_OF_RANGE = re.compile(
 )
 
 
-def remedy(workload: Workload, errors: Iterable[str]) -> str:
+def remedy(workload: Workload, errors: Collection[str]) -> str:
     """It is empty unless one of these errors names a field that was sent."""
-    errors = list(errors)
-    named, own = _words(errors), {k: v for k, v in workload.extra_body.items() if v is not None}
+    steps = (*_of_fields(workload, errors), *_of_limit(workload, errors))
+    return " ".join(f"The server refused {fields}: {how}." for fields, how in steps)
+
+
+def _of_fields(workload: Workload, errors: Collection[str]) -> Iterator[tuple[str, str]]:
+    named = {word for error in errors for word in re.findall(r"\w+", error)}
+    own = {field for field, value in workload.extra_body.items() if value is not None}
     # A penalty of 1 is pertoken's own, and goes with ignore_eos.
-    automatic = {"ignore_eos"} - own.keys()
-    if own.get("repetition_penalty", 1) == 1:
+    automatic = {"ignore_eos"} - own
+    if workload.extra_body.get("repetition_penalty", 1) == 1:
         automatic.add("repetition_penalty")
-    steps = []
     if fields := sorted(named & automatic):
-        steps.append((fields, "give --no-ignore-eos (`ignore_eos: false` in a study)"))
-    for field in sorted(named & own.keys() - automatic):
+        yield " and ".join(fields), "give --no-ignore-eos (`ignore_eos: false` in a study)"
+    for field in sorted(named & own - automatic):
         flag = f"drop --{field.replace('_', '-')}, or " * (field in _SAMPLING)
-        steps.append(([field], f"{flag}remove it from --extra-body (`extra_body` in a study)"))
-    body: dict[str, Any] = dict.fromkeys(sorted(named & set(_OTHERS) - automatic - own.keys()))
-    limit, other = _LIMITS.get(workload.endpoint, ("", ""))
-    if limit in _words(e for e in errors if not _OUT_OF_RANGE.search(e)) - own.keys():
-        # Without any limit, replies would have other lengths than the workload's.
-        length = getattr(workload, "output_tokens", None)
-        body |= {limit: None} | ({other: length} if length else {})
-    if body:
-        fields = [field for field, value in body.items() if value is None]
-        steps.append((fields, f"give --extra-body '{json.dumps(body)}' (`extra_body` in a study)"))
-    return " ".join(f"The server refused {' and '.join(fields)}: {how}." for fields, how in steps)
+        yield field, f"{flag}remove it from --extra-body (`extra_body` in a study)"
+    # pertoken adds this one too, and it has no flag of its own.
+    added = "store" if workload.endpoint == "responses" else "stream_options"
+    if added in named - own:
+        yield added, f"give --extra-body '{json.dumps({added: None})}' (`extra_body` in a study)"
 
 
-def _words(errors: Iterable[str]) -> set[str]:
-    return {word for error in errors for word in re.findall(r"\w+", error)}
+def _of_limit(workload: Workload, errors: Collection[str]) -> Iterator[tuple[str, str]]:
+    found = (_LIMIT.search(error) for error in errors if not _OUT_OF_RANGE.search(error))
+    named = {match[0] for match in found if match} - workload.extra_body.keys()
+    if workload.endpoint != "chat":
+        return
+    if workload.legacy_max_tokens and "max_tokens" in named:
+        yield "max_tokens", "drop --legacy-max-tokens (`legacy_max_tokens` in a study)"
+    elif not workload.legacy_max_tokens and "max_completion_tokens" in named:
+        how = "give --legacy-max-tokens (`legacy_max_tokens: true` in a study)"
+        yield "max_completion_tokens", how
