@@ -14,6 +14,7 @@ from pertoken.records.samples import EngineSample, GpuSample
 from pertoken.records.written import Written
 from pertoken.spec.deployment import Deployment, KvStore
 from pertoken.spec.load import Load
+from pertoken.spec.price_api import ApiPrice
 from pertoken.spec.trial import Gpus, Trial
 from pertoken.spec.workload import Random, Sessions
 
@@ -124,6 +125,21 @@ def store_run(results, of=None, requests=None, samples=(), client=None, **facts)
                 for line in lines:
                     append(line)
     return folder
+
+
+def store_hosted(results, price="2/10", requests=None, of=None):
+    """A run against a hosted API, which is labelled "acme"."""
+    of = replace(of or trial(), host="acme", gpus=())
+    facts = {"machines": (), "engine": EngineFacts(), "commands": {}}
+    return store_run(results, of, requests, api_price=ApiPrice.parse(price), **facts)
+
+
+def embeddings(gpu="h100-sxm", concurrency=4, **keys):
+    """A trial and its requests. Each user sends 1,000 input tokens a second."""
+    workload = Random(endpoint="embeddings", input_tokens=100, ignore_eos=False)
+    sent = closed_loop(30 * concurrency, concurrency, outputs=1, asked_output_tokens=None)
+    requests = [replace(each, output_tokens=0, finish_reason=None) for each in sent]
+    return trial(gpu, 1, concurrency, workload=workload, **keys), requests
 
 
 def store_virtual(results, load, setup=SMALL_SERVER, seed=0, **facts):

@@ -154,9 +154,9 @@ def _of_apis(results: Results) -> Iterator[str]:
     apart = [one for one in results.rankings if all(row.hosted for row in one.rows)]
     for ranking in apart if len(apart) < len(results.rankings) else ():
         yield (
-            f"{ranking.trials[0].hardware}: no hardware ran its model and workload. To rank them "
-            "together, give bench the same lengths and --model, and the API's name for the model "
-            "as --served-model-name"
+            f"{ranking.trials[0].hardware}: no hardware was measured with its model and workload. "
+            "To rank them together, give bench the same lengths and --model, and the API's name "
+            "for the model as --served-model-name"
         )
 
 

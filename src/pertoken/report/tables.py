@@ -89,7 +89,8 @@ def applicable(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     """Requests that generate nothing have no figures of output, and their total is their input."""
     if not are_input_only(rows):
         return list(keys)
-    return [key for key in keys if "output" not in key and key != "input_throughput"]
+    absent = ("input_throughput", *LATENCY_KEYS)
+    return [key for key in keys if "output" not in key and key not in absent]
 
 
 def known(columns: Sequence[TextColumn]) -> list[TextColumn]:

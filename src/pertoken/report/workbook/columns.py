@@ -49,7 +49,7 @@ _NUMBER_FORMATS = {"USD": USD, "share": "0.0%", "count": "#,##0", "J": "0.0###",
 
 def of_model(rows: Sequence[Row]) -> list[str]:
     absent = [key for key in _RARE if all(getattr(row, key) is None for row in rows)]
-    return [key for key in _OF_MODEL if key not in absent]
+    return [key for key in tables.applicable(rows, _OF_MODEL) if key not in absent]
 
 
 def headings(keys: Iterable[str], rows: Sequence[Row]) -> list[Heading]:
