@@ -7,7 +7,7 @@ import pytest
 
 from pertoken.errors import InputError
 from pertoken.results.loader import load_results
-from tests.load.fake import FakeServer, models, steady
+from tests.load.fake import FakeServer, steady
 
 
 def strict(call):
@@ -24,7 +24,7 @@ def pooling(call):
 
 def test_its_advice_leads_to_a_run_that_a_strict_api_accepts(bench):
     flags = "--backend openai-chat --model fake --api-price 1/2 --json"
-    with FakeServer(strict, other=models) as api:
+    with FakeServer(strict, other=lambda call: call.answer(404, {})) as api:
         for advice in (
             "--no-ignore-eos",
             "--legacy-max-tokens",

@@ -11,7 +11,7 @@ from pertoken.results.loader import load_results
 from pertoken.spec.report_settings import from_flags
 from tests.report.browser import assert_its_command_agrees, tab, type_in, visit
 from tests.report.outputs import markdown_tables, on_screen, sheet_lines, written
-from tests.report.test_workbook import answer, assert_same, edited, recalculated, values
+from tests.report.test_workbook import assert_same, edited, recalculated, values
 from tests.results.builder import embeddings, store_hosted, store_run
 
 __all__ = ["tab", "visit"]
@@ -56,10 +56,17 @@ def test_embeddings_are_shown_without_output(folders, tmp_path):
         written(results, tmp_path / "a.md").read_text("utf-8"),
         " ".join(sheet_lines(book["Widget-8B"])[0]),
         " ".join(sheet_lines(book["Ranking"])[0]),
-        " ".join(map(str, answer(book))),
+        " ".join(line["Model"] for line in sheet_lines(book["Answers"])),
     ):
         assert "million input" in shown
         assert not re.findall(r"(?i).{0,30}(?:output|TTFT|TPOT).{0,30}", shown)
+
+
+def test_one_workbook_holds_models_with_and_without_output(folders, tmp_path):
+    store_run(tmp_path, *embeddings(model="acme/Embedder"))
+    results = load_results([folders["chat"], tmp_path], from_flags(["h100=3"]))
+    lines = sheet_lines(values(written(results, tmp_path / "a.xlsx"))["Ranking"])
+    assert sum(line[columns.title("usd_per_million_output")] is None for line in lines) == 1
 
 
 @pytest.mark.real("chromium")
@@ -82,5 +89,5 @@ def test_the_workbook_calculates_what_python_does(folders, tmp_path):
     books = {kind: edited(openpyxl.load_workbook(book(kind)), edit) for kind in folders}
     for kind, calculated in recalculated(books, tmp_path).items():
         expected = values(book(kind, traffic="0.5"))
-        assert_same([answer(calculated)], [answer(expected)])
-        assert "acme API" in str(answer(calculated))
+        assert_same(*(sheet_lines(each["Ranking"]) for each in (calculated, expected)))
+        assert sheet_lines(calculated["Ranking"])[0]["Set-up"] == "acme API"

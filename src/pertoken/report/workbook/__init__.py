@@ -53,9 +53,8 @@ class _Book:
         width = max(36, 100 // (len(winners) or 1))
         headings = [Heading("Model", 34), *(Heading(each.title, width) for each in winners)]
         self._answers = Sheet(workbook, _ANSWERS, headings)
-        self._ranking = self._sheet(
-            _RANKING, ["title", "workload", *columns.OF_RANKING], results.rows
-        )
+        self._ranked = tables.applicable(results.rows, columns.OF_RANKING)
+        self._ranking = self._sheet(_RANKING, ["title", "workload", *self._ranked], results.rows)
         self._prices = inputs.PriceSheet(workbook, results.trials)
         self._sizing = Sizing.of(settings := results.report_settings)
         inputs.add_traffic(workbook, settings.traffic, headroom_of(settings))
@@ -66,7 +65,7 @@ class _Book:
             keys = columns.of_model(own := [row for ranking in rankings for row in ranking.rows])
             sheet = self._sheet(self._free_name(title), keys, own)
             answers += [self._add_ranking(ranking, sheet, keys) for ranking in rankings]
-        for key in columns.OF_ANSWERS:
+        for key in tables.applicable(results.rows, columns.OF_ANSWERS):
             cells = [columns.title(key, results.rows), *(answer.get(key) for answer in answers)]
             self._answers.append(cells, lines={"setup": 2, "caveats": 8}.get(key, 1))
         self._answers.append_notes("How to read this", [_ADVICE])
@@ -102,6 +101,8 @@ class _Book:
             )
 
         def look_up(rank: int, key: str) -> Cell:
+            if key not in keys:
+                return Cell(None)
             where, ranks = (f"'{sheet.name}'!{ranges[f'{each}_all']}" for each in (key, "rank"))
             found = f"INDEX({where},MATCH({rank},{ranks},0))"
             otherwise = _UNRANKED if key == "setup" else ""
@@ -111,7 +112,7 @@ class _Book:
 
         title = [ranking.title, ranking.workload]
         for rank in range(1, count + 1):
-            self._ranking.append([*title, *(look_up(rank, key) for key in columns.OF_RANKING)])
+            self._ranking.append([*title, *(look_up(rank, key) for key in self._ranked)])
         if not count:
             return {"workload": ranking.workload, "setup": "None", "caveats": ranking.answer}
         answer = {key: look_up(1, key) for key in columns.OF_ANSWERS}
