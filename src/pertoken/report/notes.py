@@ -162,9 +162,9 @@ def _of_apis(results: Results) -> Iterator[str]:
 
 def api_price_text(api: ApiPrice) -> str:
     origin = f" ({api.source}, looked up on {api.date})" if api.source else ""
-    cached = "" if api.cached_input is None else f", or {usd_text(api.cached_input)} if cached,"
-    inputs = f"{usd_text(api.input)} per million input{cached}"
-    return f"{inputs} and {usd_text(api.output)} per million output{origin}"
+    cached = "" if api.cached_input is None else f" ({usd_text(api.cached_input)} if cached)"
+    outputs = f" and {usd_text(api.output)} per million output" if api.output else ""
+    return f"{usd_text(api.input)} per million input{cached}{outputs}{origin}"
 
 
 def of_traffic(settings: ReportSettings) -> Iterator[str]:
