@@ -111,7 +111,7 @@ GROUPS: dict[str, list[Flag]] = {
     "results": [
         flag("-o/--output DIR", 'store the run here, for "pertoken report"'),
         flag("--json", "print one row of JSON and nothing else"),
-        flag("--percentile-metrics NAMES", "[ttft,tpot,itl; e2el without output]", _METRICS),
+        flag("--percentile-metrics NAMES", "latencies to show [ttft,tpot,itl, or e2el]", _METRICS),
         flag("--metric-percentiles P,P", "percentiles to show", _PERCENTS, "99"),
         flag("--goodput NAME:MS...", "count requests within these limits", _LIMIT, nargs="+"),
         flag("--save-result", "write vLLM's result file"),
