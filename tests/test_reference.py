@@ -1,7 +1,7 @@
 """The generated reference pages are current, and leave nothing out."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 import typer
@@ -71,3 +71,15 @@ def test_a_default_does_not_describe_a_flag():
     (app := typer.Typer(add_completion=False)).command()(command)
     with pytest.raises(generate.Undescribed, match=r"--new.*make docs"):
         list(generate.typer_flags(typer.main.get_command(app), command))
+
+
+def test_a_row_key_needs_a_description(monkeypatch):
+    monkeypatch.setitem(generate.LATENCY_MEANINGS, "visible_ttft", "")
+    with pytest.raises(generate.Undescribed, match=r"median_visible_ttft_ms.*make docs"):
+        generate.page("row-keys.md")
+
+
+def test_a_finding_needs_a_definition(monkeypatch):
+    monkeypatch.setattr(generate, "Code", Literal["unpriced", "new-finding"])
+    with pytest.raises(generate.Undescribed, match=r"new-finding.*make docs"):
+        generate.page("findings.md")

@@ -17,6 +17,11 @@ from pertoken.cli import EXIT_STATUSES, VERBS
 from pertoken.cli.app import build_app
 from pertoken.cli.bench.flags import GROUPS
 from pertoken.cli.bench.refused import REFUSED
+from pertoken.planner.predict import Prediction
+from pertoken.records.finding import Code
+from pertoken.results.columns import COLUMNS, POOLING_RULES
+from pertoken.results.finding_definitions import DEFINITIONS
+from pertoken.results.row import Row
 from pertoken.spec import price, traffic
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.host import Host
@@ -64,6 +69,10 @@ def code(values: Iterable[object]) -> str:
     return ", ".join(f"`{value}`" for value in values)
 
 
+def links(names: Iterable[str], anchor_prefix: str = "") -> str:
+    return ", ".join(f"[`{name}`](#{anchor_prefix}{name})" for name in names)
+
+
 def literal(value: object) -> str:
     """A default, as a user would write it. An empty one is left blank."""
     if value is None or value in ((), [], {}):
@@ -95,7 +104,7 @@ def commands() -> Iterator[str]:
     docs = {verb: (inspect.getdoc(functions[verb]) or "").partition("\n\n") for verb in VERBS}
     yield table(
         ("Command", "What it does"),
-        ((f"[`{verb}`](#pertoken-{verb})", described(verb, docs[verb][0])) for verb in VERBS),
+        ((links([verb], "pertoken-"), described(verb, docs[verb][0])) for verb in VERBS),
     )
     yield "## Exit status"
     yield table(("Status", "Meaning"), ((str(n), text) for n, text in EXIT_STATUSES.items()))
@@ -199,8 +208,12 @@ def study_keys() -> Iterator[str]:
     kinds = get_args(Workload)
     common = docstrings(kinds[0].__base__)
     tags = [kind.__struct_config__.tag for kind in kinds]
-    links = ", ".join(f"[`{tag}`](#workload-kind-{tag})" for tag in tags)
-    kind_key = ("`kind`", links, f"`{tags[0]}`", "Where the prompts come from.")
+    kind_key = (
+        "`kind`",
+        links(tags, "workload-kind-"),
+        f"`{tags[0]}`",
+        "Where the prompts come from.",
+    )
     yield from section("workload", kinds[0].__base__, [kind_key])
     for tag, kind in zip(tags, kinds, strict=True):
         yield from section(f"workload, kind: {tag}", kind, without=common)
@@ -299,7 +312,6 @@ PLAIN_TYPES = {
     types.FloatType: "number",
     types.StrType: "text",
     types.VarTupleType: "words",
-    types.TupleType: "list",
     types.DictType: "map",
     types.StructType: "map",
 }
@@ -312,12 +324,113 @@ def type_text(kind: types.Type) -> str:
         case types.UnionType():
             options = (one for one in kind.types if not isinstance(one, types.NoneType))
             return " or ".join(sorted(map(type_text, options)))
+        case types.VarTupleType(item_type=types.StructType()):
+            return "list"
         case types.LiteralType():
             return code(sorted(kind.values))
     return PLAIN_TYPES[type(kind)]
 
 
-PAGES = {"commands.md": commands, "study-keys.md": study_keys}
+# Row keys
+
+# The key with which each section begins.
+ROW_SECTIONS = {
+    "id": "What was measured",
+    "completed": "Requests and throughput",
+    "mean_ttft_ms": "Latency",
+    "output_throughput_low": "Intervals",
+    "local_cache_hit_rate": "Cache and energy",
+    "usd_per_hour": "Cost",
+    "copies_needed": "The fleet for your traffic",
+    "tie_usd_per_gpu_hour": "The verdict",
+    "fits": "Only in predictions",
+}
+
+
+def row_keys() -> Iterator[str]:
+    yield "# Row keys"
+    yield (
+        "A row holds the figures of one run. `--json`, CSV files and the [Python API]"
+        "(../results.md#python) give one for each run. A key has vLLM's name where vLLM has one, "
+        "and is `null` if its value is unknown. The [glossary](../glossary.md) explains the terms."
+    )
+    yield (
+        "A key that has a **better** direction can be a gate of `pertoken compare --fail-on`. "
+        "**Pooling** is the [rule](#pooling) by which a report combines the repeats of a trial."
+    )
+    texts = docstrings(Row) | docstrings(Prediction)
+    sections: dict[str, list[Cells]] = {}
+    for field in types.type_info(Prediction).fields:
+        if field.name in ROW_SECTIONS:
+            rows = sections[ROW_SECTIONS[field.name]] = []
+        rows.append(row_key(field, texts.get(field.name) or latency_meaning(field.name)))
+    for title, rows in sections.items():
+        yield f"## {title}"
+        yield table(("Key", "Type or unit", "Better", "Pooling", "Meaning"), merged(rows))
+    yield "## Pooling"
+    yield table(("Rule", "Meaning"), POOLING_RULES.items())
+
+
+def row_key(field: types.Field, text: str | None) -> Cells:
+    column, meaning = COLUMNS[field.name], described(f'the row key "{field.name}"', text)
+    kind = type_text(field.type) if column.unit == "text" else column.unit
+    return f"`{field.name}`", kind, column.better or "", column.pooling, meaning
+
+
+def latency_meaning(key: str) -> str | None:
+    statistic, _, latency = key.removesuffix("_ms").partition("_")
+    if (meaning := LATENCY_MEANINGS.get(latency)) and statistic in ("mean", "std"):
+        return f"The {'mean' if statistic == 'mean' else 'standard deviation'} of {latency.upper()}"
+    return meaning
+
+
+def merged(rows: Iterable[Cells]) -> Iterator[Cells]:
+    """Keys that differ in nothing else, as the percentiles of a latency do, share a line."""
+    keys: dict[Cells, list[str]] = {}
+    for key, *rest in rows:
+        keys.setdefault(tuple(rest), []).append(key)
+    return ((", ".join(names), *rest) for rest, names in keys.items())
+
+
+# Findings
+
+
+def findings() -> Iterator[str]:
+    yield "# Findings"
+    yield (
+        "A finding is a reason to doubt a run, or to act on it. Reports show each one with its "
+        "evidence and a remedy, and `pertoken doctor` reports some for a host. In a steady run, "
+        "findings cover the measured window and not the ramp. The [glossary](../glossary.md) "
+        "explains the terms."
+    )
+    yield (
+        "- An **invalid** run is shown and priced, but never wins. "
+        "It makes `run` and `bench` exit 1.\n"
+        "- A **warning** says that a figure may mislead you.\n"
+        "- An **info** finding gives context."
+    )
+    defined = {name for group in DEFINITIONS.values() for name in group}
+    if missing := sorted(set(get_args(Code)) - defined):
+        raise Undescribed(f'the finding "{missing[0]}"')
+    yield table(
+        ("About", "Findings"),
+        ((title, links(group)) for title, group in DEFINITIONS.items()),
+    )
+    for title, group in DEFINITIONS.items():
+        yield f"## {title}"
+        for name, (severities, meaning, advice) in group.items():
+            described(f'the finding "{name}"', meaning and advice)
+            yield f"### {name}"
+            yield f"**{' or '.join(severities).capitalize()}.** {meaning}"
+            yield f"*What to do:* {advice}"
+
+
+PAGES = {
+    "commands.md": commands,
+    "study-keys.md": study_keys,
+    "row-keys.md": row_keys,
+    "findings.md": findings,
+}
 
 
 def page(name: str) -> str:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pertoken.records.finding import Code
 from pertoken.records.run import ModelFacts
+from pertoken.results.finding_definitions import DEFINITIONS
 from pertoken.spec.load import Load
 from pertoken.spec.report_settings import from_flags
 from pertoken.spec.workload import Random
@@ -194,14 +195,15 @@ def test_replies_that_name_no_replica_leave_the_shares_unknown(tmp_path, report)
     assert report().runs[0].details.requests_per_replica == {}
 
 
-def test_the_manual_lists_every_code_with_the_severities_that_it_gets():
-    page = (Path(__file__).parents[2] / "docs/findings.md").read_text("utf-8")
-    listed = re.findall(r"^\| `([a-z-]+)` \| ([a-z, ]+) \|", page, re.M)
-    assert {code for code, _ in listed} == set(get_args(Code))
-    documented = {(code, word) for code, words in listed for word in re.findall(r"\w+", words)}
-    source = "".join(
-        file.read_text("utf-8") for file in (Path(__file__).parents[2] / "src").rglob("*.py")
-    )
+def test_every_code_is_raised_and_defined_with_the_severities_that_it_gets():
+    documented = {
+        (code, severity)
+        for group in DEFINITIONS.values()
+        for code, definition in group.items()
+        for severity in definition.severities
+    }
+    files = (Path(__file__).parents[2] / "src").rglob("*.py")
+    source = "".join(f.read_text("utf-8") for f in files if f.stem != "finding_definitions")
     made = set(re.findall(r'Finding\(\s*"([a-z-]+)",\s*"(info|warning|invalid)"', source))
     assert made | {case[:2] for case in CASES + IMPORTED} <= documented
     assert [code for code in get_args(Code) if source.count(f'"{code}"') < 2] == []

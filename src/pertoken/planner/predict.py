@@ -45,22 +45,28 @@ class Prediction(Row, frozen=True, kw_only=True):
     """A predicted row. Its output_throughput_low and _high are an 80% prediction interval."""
 
     fits: bool
-    # Why it does not fit, and the memory that each GPU lacks.
+    """Whether the model can run in this layout."""
     obstacle: str | None = None
+    """Why it does not fit."""
     missing_gib: float | None = None
-    # A candidate that is far from the best may get only the closed form, which has no latencies.
+    """The memory that each GPU lacks."""
     method: Literal["simulation", "closed form"] | None = None
+    """How it was predicted. A candidate that is far from the best may get only the closed form,
+    which has no latencies."""
     calibrated: bool = False
-    # The requests a second that saturate it, whatever their latency.
+    """Whether the prediction was adjusted to your own measured runs."""
     saturation_rate: float | None = None
+    """The rate that saturates the set-up, whatever the latency."""
     limited_by: str | None = None
-    # The KV capacity of one replica.
+    """What limits a replica's throughput at this load."""
     kv_cache_tokens: int
-    # What a KV store outside the GPUs needs for one token, and for all users' conversations.
+    """The tokens that one replica's KV cache holds."""
     kv_bytes_per_token: int
+    """The bytes that a KV store outside the GPUs needs for one token."""
     kv_storage_gib: float | None = None
-    # Below this read rate, computing a prompt again is faster than fetching its KV.
+    """What such a store needs for all users' conversations."""
     kv_break_even_gb_per_s: float | None = None
+    """Below this read rate, computing a prompt again is faster than fetching its KV cache."""
 
     @property
     def layout(self) -> Sizes:

@@ -15,15 +15,19 @@ Unit = Literal[
     "text", "count", "requests/s", "tokens/s", "s", "ms", "share", "USD", "W", "J", "kWh", "GiB",
     "GB/s", "tokens", "million tokens",
 ]  # fmt: skip
-# How a trial's row gets a value from its repeats:
-#   first           It describes the set-up, which is the same in every repeat.
-#   sum, mean, max  It is measured. It is unknown if any repeat lacks it.
-#   requests        It is computed again over the requests of all repeats. Imports are averaged.
-#   any             It holds for the trial if it does for one repeat.
-#   drop            It describes a single run, so the pooled row has none.
-#   recompute       It follows from the pooled figures, the prices and the SLO.
-#   trial           It describes the whole trial, and the row of each repeat shows it too.
+# How a trial's row gets a value from its repeats.
 Pooling = Literal["first", "sum", "mean", "max", "requests", "any", "drop", "recompute", "trial"]
+POOLING_RULES: dict[Pooling, str] = {
+    "first": "It describes the set-up, which is the same in every repeat.",
+    "sum": "The repeats' values are added. It is unknown if any repeat lacks it.",
+    "mean": "The repeats' values are averaged. It is unknown if any repeat lacks it.",
+    "max": "The highest value is taken. It is unknown if any repeat lacks it.",
+    "requests": "It is computed again over the requests of all repeats. Imports are averaged.",
+    "any": "It holds for the trial if it does for one repeat.",
+    "drop": "It describes a single run, so the pooled row has none.",
+    "recompute": "It follows from the pooled figures, the prices and the SLO.",
+    "trial": "It describes the whole trial, and the row of each repeat shows it too.",
+}
 
 
 class Column(NamedTuple):

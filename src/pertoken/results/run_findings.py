@@ -1,4 +1,4 @@
-"""Findings from a run's requests, or from an import's summary. docs/findings.md lists them all."""
+"""Findings from a run's requests, or from an import's summary."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -67,7 +67,7 @@ class ReportSettings(Spec, frozen=True, kw_only=True):
     Default: 100%."""
     input_price_ratio: float | None = None
     """An input token's price as a share of an output token's. It splits the cost between them where
-    the runs cannot. Type: share."""
+    the runs cannot. Type: share. Default: 0.25."""
     api_prices: dict[str, ApiPrice] = {}
     """An API's price to compare with, or one under each model's name. A price may also be written
     as `0.15/0.60`, or as `PROVIDER/MODEL` to look it up. Type: map or text."""
