@@ -178,6 +178,19 @@ def test_every_flag_of_the_installed_vllm_is_taken_or_refused_by_name():
     assert theirs - ours - REFUSED.keys() == set()
 
 
+@pytest.mark.parametrize(
+    ("flags", "requests"),
+    [
+        ("--backend openai-embeddings", 125),
+        ("--backend openai-embeddings --num-prompts 17", 3),
+        ("--backend vllm-rerank --num-prompts 16", 2),
+        ("--backend vllm-rerank --num-prompts 16 --no-reranker", 3),
+    ],
+)
+def test_num_prompts_counts_the_texts_of_all_batches(flags, requests):
+    assert order(f"{flags} --random-batch-size 8").load.requests == requests
+
+
 def test_nothing_is_both_taken_and_listed_as_refused():
     taken = {
         f"{name} {value}".strip()

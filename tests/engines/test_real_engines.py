@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from pertoken import engines
@@ -14,17 +17,23 @@ from pertoken.spec.deployment import Deployment
 from tests.lab import CPU_VLLM, TEST_MODEL, cut_down, wait_for
 
 RANDOM_WEIGHTS = "--load-format dummy --dtype float32"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+ON_LOOPBACK = {"VLLM_NO_USAGE_STATS": 1, "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture
 def redis_port(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as server:
         wait_for(lambda: _listens(port))
         yield port
         server.terminate()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _listens(port):
@@ -69,10 +78,11 @@ def test_vllm_split_in_two(lab, layout, args, worker):
             max_model_len: 256
             args: {RANDOM_WEIGHTS} {args}
             env: {CPU_VLLM}
-        workload: {{input_tokens: 32, output_tokens: 8, endpoint: [completions, chat]}}
+        workload: {{input_tokens: 32, output_tokens: 8, endpoint: [completions, chat, responses]}}
         load: {{concurrency: 2, requests: 4}}
     """)
-    completions, chat = lab.run()
+    completions, chat, responses = lab.run()
+    assert (responses["completed"], responses["total_output_tokens"]) == (4, 32)
     assert (completions["total_input_tokens"], completions["total_output_tokens"]) == (128, 32)
     assert (chat["completed"], chat["total_output_tokens"], chat[layout]) == (4, 32, 2)
     assert chat["engine_version"]
@@ -173,3 +183,35 @@ def test_a_command_serves_a_gguf_file(lab):
     (row,) = lab.run()
     assert (row["completed"], row["engine"], row["quantization"]) == (3, "llama.cpp", "q8_0")
     assert row["engine_version"]
+
+
+@pytest.mark.real("vllm")
+@pytest.mark.timeout(600)
+def test_embeddings_and_reranking_count_the_tokens_that_vllm_counts(pertoken):
+    port = _free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = f"vllm serve {EMBEDDER} --host 127.0.0.1 --port {port}"
+    command += " --dtype float32 --enforce-eager"
+    env = os.environ | {name: str(value) for name, value in (CPU_VLLM | ON_LOOPBACK).items()}
+    common = f"bench --base-url {url} --input-len 32 --random-batch-size 4 --num-prompts 12 --json"
+    common += " --gpu cpu --price 3.6"
+    with subprocess.Popen(command.split(), env=env, start_new_session=True) as server:
+        try:
+            wait_for(lambda: server.poll() is not None or _healthy(url), limit=500)
+            rows = [
+                json.loads(pertoken(*f"{common} --backend {backend}".split()).stdout)
+                for backend in ("openai-embeddings", "vllm-rerank --no-reranker")
+            ]
+            metrics = httpx.get(f"{url}/metrics", trust_env=False).text
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    assert [(row["completed"], row["total_input_tokens"]) for row in rows] == [(3, 384), (4, 512)]
+    assert re.search(r"^vllm:prompt_tokens_total\S* 896\.0$", metrics, re.M)
+    for row in rows:
+        cost = 1000 * row["duration"] / row["total_input_tokens"]
+        assert row["usd_per_million_total"] == pytest.approx(cost)
+
+
+def _healthy(url):
+    with suppress(httpx.HTTPError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success

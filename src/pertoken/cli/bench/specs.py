@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pertoken.cli.bench.values import stated
-from pertoken.cli.bench.workload import TRACES, WHOLE, workload
+from pertoken.cli.bench.workload import TRACES, WHOLE, requests_for, workload
 from pertoken.errors import InputError
 from pertoken.load.job import Target
 from pertoken.measure.bench import BenchOptions, gpus_of
@@ -130,7 +130,7 @@ def _ramp(flags: Namespace) -> Ramp | None:
 def _requests(flags: Namespace) -> int | None:
     if flags.num_prompts is None:
         unlimited = flags.duration or flags.steady or flags.dataset_name in WHOLE
-        return None if unlimited else _VLLM_PROMPTS
+        return None if unlimited else requests_for(flags, _VLLM_PROMPTS)
     if flags.num_prompts < 1 and flags.dataset_name != "custom":
         raise InputError("--num-prompts must be at least 1")
-    return flags.num_prompts if flags.num_prompts > 0 else None
+    return requests_for(flags, flags.num_prompts) if flags.num_prompts > 0 else None
