@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -120,3 +121,27 @@ def test_the_length_check_uses_the_range_of_each_side(ratios, longest):
     kind.check(200, skip_long=True)
     with pytest.raises(InputError, match=f"reaches {longest} tokens"):
         kind.check(longest - 1)
+
+
+@pytest.mark.parametrize("form", ["text", "token_ids"])
+def test_a_long_prompt_begins_like_a_short_one_and_has_its_length(tokenizer, form):
+    short, long = (
+        take(Random(input_tokens=length, prompt_format=form), 1, tokenizer)[0].content
+        for length in (1000, 20_000)
+    )
+    assert long[: len(short)] == short
+    assert (tokenizer.count(long, special=True) if form == "text" else len(long)) == 20_000
+
+
+def test_prompts_that_were_built_are_not_kept():
+    stream = workloads.prompts(PromptBuilder(Random(input_tokens=128_000), Tokenizer()))
+    size = len(next(stream).content)
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            next(stream)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 2 * size
+    assert peak < 6 * size

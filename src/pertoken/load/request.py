@@ -55,7 +55,8 @@ def prepare(job: Job, prompt: Prompt, due: float = 0.0) -> PreparedRequest:
 
     def encoded(body: bodies.Body) -> tuple[bytes, Completion]:
         reader = reader_for(job.workload.endpoint, body, limit or prompt.output_tokens)
-        return msgspec.json.encode(body), reader
+        # The encoder's result keeps its spare room, which is up to half as much again.
+        return bytes(memoryview(msgspec.json.encode(body))), reader
 
     return PreparedRequest(
         replace(prompt, content=""),

@@ -5,12 +5,13 @@ are checked once. A prompt is then a list of segments, and a segment's key seeds
 """
 
 import hashlib
+import itertools
 import string
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pertoken.workloads.tokenizer import Tokenizer
 
@@ -19,6 +20,10 @@ _USUAL_IDS = range(1000, 31_000)
 _FEWEST_WORDS = 8
 # The length of the salt. Two runs get the same four tokens once in ten billion times.
 SALT_TOKENS = 4
+# From this many tokens, prompts are built with numpy, whose import would delay a small run.
+_LONG_PROMPT = 4096
+
+T = TypeVar("T")
 
 
 class Segment(NamedTuple):
@@ -30,14 +35,33 @@ class Segment(NamedTuple):
     place: object = None
 
 
+class _Pool(Generic[T]):
+    """The words or ids that 16-bit numbers stand for."""
+
+    def __init__(self, items: Sequence[T]) -> None:
+        self._items = items
+
+    def pick(self, numbers: "array[int]") -> list[T]:
+        if len(numbers) >= _LONG_PROMPT:
+            picked: list[T] = self._table.take(numbers).tolist()
+            return picked
+        items, size = self._items, len(self._items)
+        return [items[number % size] for number in numbers]
+
+    @cached_property
+    def _table(self) -> Any:
+        import numpy as np
+
+        return np.fromiter(itertools.cycle(self._items), object, count=1 << 16)
+
+
 class SyntheticText:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._candidates = Path(__file__).with_name("words.txt").read_text().split()
 
     def ids(self, *segments: Segment) -> list[int]:
-        pool, size = self._ids, len(self._ids)
-        return [pool[number % size] for number in _random_numbers(segments)]
+        return self._ids.pick(_random_numbers(segments))
 
     def text(self, *segments: Segment) -> str:
         """Text to begin a prompt or a message with."""
@@ -62,14 +86,18 @@ class SyntheticText:
             return whole - 2 * plain
         return self.special_tokens + bool(self.special_tokens)
 
-    def _words(self, numbers: Sequence[int]) -> str:
-        words, size = self._pieces[1], len(self._pieces[1])
-        return "".join([words[number % size] for number in numbers])
+    def _words(self, numbers: "array[int]") -> str:
+        return "".join(self._word_pool.pick(numbers))
 
     @cached_property
-    def _ids(self) -> range:
+    def _word_pool(self) -> _Pool[str]:
+        return _Pool(self._pieces[1])
+
+    @cached_property
+    def _ids(self) -> _Pool[int]:
         ids = self._tokenizer.encode(" ".join(self._candidates)) or []
-        return range(min(ids), max(ids) + 1) if len(set(ids)) >= _FEWEST_WORDS else _USUAL_IDS
+        enough = len(set(ids)) >= _FEWEST_WORDS
+        return _Pool(range(min(ids), max(ids) + 1) if enough else _USUAL_IDS)
 
     @cached_property
     def _pieces(self) -> tuple[list[str], list[str]]:
