@@ -277,7 +277,8 @@ def plain_keys(texts: dict[str, str]) -> Iterator[Cells]:
 
 
 def struct_keys(struct: Any, without: Iterable[str] = ()) -> Iterator[Cells]:
-    texts = docstrings(struct)
+    specs = (cls for cls in reversed(struct.__mro__) if cls.__module__ == struct.__module__)
+    texts = {name: text for cls in specs for name, text in docstrings(cls).items()}
     for field in types.type_info(struct).fields:
         if field.name not in without:
             kind = type_text(field.type)

@@ -127,8 +127,8 @@ def test_servers_and_their_gpus():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--no_stream --config=a", "pertoken lacks vLLM's --no-stream, --config. A dataset"),
-        ("--dataset-name hf", "--dataset-name: invalid choice: 'hf'"),
+        ("--use_beam_search --config=a", "lacks vLLM's --use-beam-search, --config. A beam"),
+        ("--dataset-name poem", "--dataset-name: invalid choice: 'poem'"),
         ("--backend openai-audio", "lacks vLLM's --backend openai-audio. Audio is not sent"),
         ("--dataset-name=custom_audio", "lacks vLLM's --dataset-name custom_audio"),
         ("--backend nonsense", "--backend: invalid choice: 'nonsense'"),

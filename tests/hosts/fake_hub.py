@@ -19,8 +19,8 @@ MODEL_FILES = {
     "README.md": b"A model",
 }
 _PATH = re.compile(
-    r"/api/models/(?P<a>\w+/\w+)(/(?P<kind>revision|tree)/(?P<at>\w+))?"
-    r"|/(?P<b>\w+/\w+)/resolve/(?P<of>\w+)/(?P<file>.+)"
+    r"/api/(models|datasets)/(?P<a>\w+/\w+)(/(?P<kind>revision|tree)/(?P<at>\w+))?"
+    r"|(/datasets)?/(?P<b>\w+/\w+)/resolve/(?P<of>\w+)/(?P<file>.+)"
 )
 
 

@@ -9,10 +9,10 @@ from pertoken import workloads
 from pertoken.cli.bench import flags as bench_flags
 from pertoken.cli.bench import specs as bench_specs
 from pertoken.errors import InputError
+from pertoken.load.bodies import request_body
 from pertoken.load.job import Job, Target
-from pertoken.load.request import endpoint, request_body
 from pertoken.spec.load import Load
-from pertoken.spec.workload import Custom, ShareGpt, Trace
+from pertoken.spec.workload import ROUTES, Custom, ShareGpt, Trace
 from tests.workloads.samples import common_words, json_lines, take
 
 CASES = Path(__file__).parents[1] / "data" / "requests"
@@ -31,7 +31,7 @@ def sent(workload, count=1):
     job = Job(target=Target(urls=("http://x",), model="served"), workload=workload, load=Load())
     bodies = [request_body(job, prompt) for prompt in take(workload, count)]
     assert all({key: body.pop(key) for key in STREAMED} == STREAMED for body in bodies)
-    return endpoint(job).removeprefix("/v1/"), *bodies
+    return ROUTES[workload.endpoint].removeprefix("/"), *bodies
 
 
 def bench(flags):

@@ -6,6 +6,7 @@ from msgspec import Meta
 from msgspec.structs import fields, replace
 
 from pertoken.errors import InputError
+from pertoken.spec.images import check_images
 from pertoken.spec.limits import MOST_TOKENS, MOST_WORKING_SET
 from pertoken.spec.values import FilePath, Natural, Positive, Seconds, Spec, Users
 
@@ -25,6 +26,8 @@ ROUTES: dict[Endpoint, str] = {
 # For a field such as "input_tokens", the file's column that holds it.
 Columns = dict[str, str]
 MOST_BATCH = 100_000
+MOST_IMAGES = 255
+Images = Annotated[int, Meta(ge=0, le=MOST_IMAGES)]
 
 
 def check_range_ratio(ratio: float | None) -> None:
@@ -229,4 +232,94 @@ class Sessions(_Workload, frozen=True, kw_only=True, tag="sessions"):
     `output_tokens`."""
 
 
-Workload = Random | ShareGpt | Custom | Trace | Sessions
+class RandomMm(Random, frozen=True, kw_only=True, tag="random-mm"):
+    """Random text with generated images, for a vision model. The lengths are those of the text.
+
+    Its `endpoint` is `chat` by default, and may be `responses`.
+    """
+
+    endpoint: Endpoint = "chat"
+    """The API that is called: chat or responses, since only messages can hold images."""
+    images: Images = 1
+    """The number of images in a request. With `max_images`, it is the smallest number."""
+    max_images: Images | None = None
+    """If this is given, a request's number of images is drawn evenly from `images` up to it."""
+    image_size: str = "256x256, 1280x720"
+    """The width and height in pixels. Each image is drawn from the sizes between commas, which may
+    have weights, as in `256x256=0.7, 1280x720=0.3`."""
+
+    @property
+    def most_images(self) -> int:
+        return self.images if self.max_images is None else self.max_images
+
+    def __post_init__(self) -> None:
+        if not self.sends_messages:
+            raise InputError(
+                f"the {self.endpoint} endpoint takes no images; use the chat or responses endpoint"
+            )
+        super().__post_init__()
+        if self.most_images < self.images:
+            raise InputError("max_images cannot be less than images")
+        check_images(self.image_size, self.most_images)
+
+
+class Sonnet(_Workload, frozen=True, kw_only=True, tag="sonnet"):
+    """Prompts that ask the model to choose from random lines of a poem."""
+
+    path: FilePath
+    """A text file, whose lines are drawn at random."""
+    input_tokens: Length = 550
+    """The length of a prompt, with its shared prefix and the chat template."""
+    output_tokens: Length = 150
+    """The length of a reply."""
+    prefix_tokens: ExtraLength = 200
+    """All prompts begin alike for this many tokens, which are a part of `input_tokens`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prefix_tokens >= self.input_tokens:
+            raise InputError(
+                f"a sonnet's input of {self.input_tokens:,} tokens includes its shared prefix of "
+                f"{self.prefix_tokens:,}, so it must be longer than that"
+            )
+
+
+class _Questions(_Workload, frozen=True, kw_only=True):
+    output_tokens: Length | None = None
+    """The length of a reply. Default: the one that vLLM's client has for the dataset."""
+    shuffle: bool = True
+    """Send the rows in a random order, which the seed decides."""
+    oversample: bool = True
+    """Start again, with a new salt, when the rows run out."""
+    chat_template: bool = True
+    """Wrap prompts for the completions endpoint in the model's chat template, if it has one."""
+
+
+class SpecBench(_Questions, frozen=True, kw_only=True, tag="spec_bench"):
+    """The first turn of each question in Spec-Bench, a dataset for speculative decoding."""
+
+    path: FilePath
+    """The dataset's question.jsonl, or another file with a list of `turns` in each row."""
+    category: str | None = None
+    """Keep only the rows of this category, such as `translation`."""
+
+
+class Hf(_Questions, frozen=True, kw_only=True, tag="hf"):
+    """The questions of a text dataset from the Hugging Face Hub, in JSON, JSON Lines or CSV."""
+
+    dataset: str | None = None
+    """The dataset's name on the hub, like org/name. Beside a `path`, it is only a label."""
+    path: FilePath | None = None
+    """The dataset's file or folder, if it is on disk."""
+    subset: str | None = None
+    """Of several files, take the one that has this word in its path."""
+    split: str | None = None
+    """The same for a split, such as `test`. Default: `train`, if there are several."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.dataset or self.path):
+            raise InputError("an hf workload needs the name of a dataset, or a path")
+
+
+Workload = Random | ShareGpt | Custom | Trace | Sessions | RandomMm | Sonnet | SpecBench | Hf

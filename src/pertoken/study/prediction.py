@@ -110,6 +110,8 @@ def query_of(
         raise InputError(f'the catalogue has no GPU "{gpus[0].name}"')
     engine, kinds = engines.of(deployment), [gpu.kind for gpu in gpus]
     load, workload = scenario.load, workloads.kind(scenario.workload)
+    if workload.not_modelled:
+        raise InputError(f"the planner has no model of {workload.not_modelled}")
     lengths = workload.typical_lengths()
     closed = not (scenario.search or load.paced)
     options = engine.planner_options()

@@ -152,6 +152,9 @@ def _experiments(
     for deployment, scenario in itertools.product(deployments, scenarios):
         with keys.get("max_model_len", entry).located():
             workloads.kind(scenario.workload).check(deployment.max_model_len)
+        if isinstance(engines.of(deployment), Simulator):
+            with workload.located():
+                _check_simulated(scenario)
         with keys.get("kv_cache", entry).located():
             kv_cache.check(deployment, scenario.workload)
     return [
@@ -264,12 +267,23 @@ def _trial_count(experiment: Experiment) -> int:
     return len(experiment.hosts) * experiment.deployment.starts * repeats
 
 
+def _check_simulated(scenario: Scenario) -> None:
+    if lacking := workloads.kind(scenario.workload).not_modelled:
+        raise InputError(
+            f"the simulator has no model of {lacking}, so its figures would leave them out; "
+            "measure this workload on a real engine"
+        )
+
+
 def simulated(study: Study, speed_up: float) -> Study:
     """The same study with every host and engine simulated on this machine."""
     Simulator.check_speed_up(speed_up)
     for name, host in study.hosts.items():
         if not host.gpu and BACKENDS[host.kind].remote:
             raise InputError(f'to simulate host "{name}", declare its gpu and gpu_count')
+    for experiment in study.experiments:
+        for scenario in experiment.scenarios:
+            _check_simulated(scenario)
     hosts = {
         name: Host(gpu=host.gpu, gpu_count=host.gpu_count) for name, host in study.hosts.items()
     }

@@ -8,14 +8,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from pertoken.spec.load import FEWEST_REQUESTS, Load, closed_loop_requests
-from pertoken.spec.workload import Custom, Random, Sessions, ShareGpt, Trace, Workload
+from pertoken.spec.workload import (
+    Custom,
+    Hf,
+    Random,
+    RandomMm,
+    Sessions,
+    ShareGpt,
+    Sonnet,
+    SpecBench,
+    Trace,
+    Workload,
+)
 from pertoken.workloads.adapters import with_adapters
 from pertoken.workloads.base import WorkloadKind
 from pertoken.workloads.batches import EmbeddingsKind, RerankKind
 from pertoken.workloads.datasets import CustomKind, ShareGptKind
+from pertoken.workloads.images import RandomMmKind
 from pertoken.workloads.prompt import Prompt, PromptBuilder
+from pertoken.workloads.public_datasets import HfKind, SpecBenchKind
 from pertoken.workloads.random_prompts import RandomKind
 from pertoken.workloads.sessions import SessionsKind
+from pertoken.workloads.sonnet import SonnetKind
 from pertoken.workloads.traces import TraceKind
 
 KINDS: dict[type, type[WorkloadKind[Any]]] = {
@@ -24,6 +38,10 @@ KINDS: dict[type, type[WorkloadKind[Any]]] = {
     Custom: CustomKind,
     Trace: TraceKind,
     Sessions: SessionsKind,
+    RandomMm: RandomMmKind,
+    Sonnet: SonnetKind,
+    SpecBench: SpecBenchKind,
+    Hf: HfKind,
 }
 _BATCH_KINDS: dict[str, type[WorkloadKind[Any]]] = {
     "embeddings": EmbeddingsKind,

@@ -31,6 +31,8 @@ class WorkloadKind(ABC, Generic[W]):
     multi_turn = False
     # A load with no count and no duration is measured in steady state, if the workload is endless.
     steady_by_default = True
+    # What it sends that the planner and the simulator have no model of, like "images".
+    not_modelled: str | None = None
     # How the length check's error begins.
     too_long = "input plus output reaches {:,} tokens"
 

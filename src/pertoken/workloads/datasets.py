@@ -14,7 +14,7 @@ from pertoken.request_log.formats import json_rows
 from pertoken.request_log.reader import Entry, Log, Options
 from pertoken.request_log.summary import Survey
 from pertoken.spec.limits import MOST_TOKENS
-from pertoken.spec.workload import Custom, ShareGpt
+from pertoken.spec.workload import Custom, Hf, ShareGpt, SpecBench
 from pertoken.workloads import recorded
 from pertoken.workloads.base import SAMPLED_ROWS, WorkloadKind, mean_of
 from pertoken.workloads.context import Context
@@ -23,12 +23,14 @@ from pertoken.workloads.rows import DiskRows
 from pertoken.workloads.tokenizer import Tokenizer
 
 # vLLM's limits on a ShareGPT row, kept so that both tools send the same rows.
-_FEWEST_TOKENS, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
+FEWEST_TOKENS, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
 
-_Dataset = TypeVar("_Dataset", ShareGpt, Custom)
+_Dataset = TypeVar("_Dataset", ShareGpt, Custom, SpecBench, Hf)
 
 
-class _DatasetKind(WorkloadKind[_Dataset]):
+class DatasetKind(WorkloadKind[_Dataset]):
+    """A file whose rows are each sent once in a pass."""
+
     @property
     @abstractmethod
     def _rows(self) -> DiskRows[Any]: ...
@@ -54,7 +56,7 @@ class _DatasetKind(WorkloadKind[_Dataset]):
         return parts
 
 
-class ShareGptKind(_DatasetKind[ShareGpt]):
+class ShareGptKind(DatasetKind[ShareGpt]):
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
         workload, rows, tokenizer = self.workload, self._rows, builder.tokenizer
         tokenizer.prefer_files()
@@ -63,12 +65,12 @@ class ShareGptKind(_DatasetKind[ShareGpt]):
             for row in rows.rows(workload.seed if workload.shuffle else None):
                 tokens = tokenizer.estimate(row.text)
                 output = workload.output_tokens or tokenizer.estimate(row.answer or "")
-                enough_output = workload.output_tokens or output >= _FEWEST_TOKENS
+                enough_output = workload.output_tokens or output >= FEWEST_TOKENS
                 if not workload.generates:
                     output, enough_output = 0, True
                 if _is_too_long(tokens, output):
                     builder.skip()
-                elif tokens >= _FEWEST_TOKENS and enough_output:
+                elif tokens >= FEWEST_TOKENS and enough_output:
                     yield from epoch.prompt(row, output, templated=len(row.messages) > 1)
 
     def typical_lengths(self) -> tuple[int, int]:
@@ -85,7 +87,7 @@ class ShareGptKind(_DatasetKind[ShareGpt]):
         return _first_exchanges(self.workload.path)
 
 
-class CustomKind(_DatasetKind[Custom]):
+class CustomKind(DatasetKind[Custom]):
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
         workload, rows = self.workload, self._rows
         for _ in builder.epochs(workload.path, repeat=workload.oversample):

@@ -48,9 +48,9 @@ class Tokenizer:
         encoder = self._local or self._downloaded
         return len(encoder((first, second), True) or ()) if encoder else None
 
-    def estimate(self, text: str) -> int:
+    def estimate(self, text: str, *, special: bool = True) -> int:
         """The count, or without a tokenizer an estimate."""
-        count = self.count(text, special=True)
+        count = self.count(text, special=special)
         return estimated_tokens(text) if count is None else count
 
     def prefer_files(self) -> None:

@@ -29,7 +29,6 @@ REFUSED: dict[str, str] = {
     "--dataset-name custom_image": _OWN_IMAGES,
     "--dataset-name speed_bench": _OWN_FILE,
     "--enable-multimodal-chat": _OWN_IMAGES,
-    "--no-stream": "A dataset's file is always read from disk, so leave the flag out.",
     "--probe-request-rate": "Run a second `pertoken bench` beside the first.",
     "--speed-bench-category": _OWN_FILE,
     "--speed-bench-dataset-subset": _OWN_FILE,

@@ -10,17 +10,33 @@ from pertoken import workloads
 from pertoken.cli.bench.values import Unstated, stated
 from pertoken.cli.bench.workload_endpoint import stated_endpoint
 from pertoken.cli.bench.workload_flags import SAMPLING
+from pertoken.cli.bench.workload_images import image_keys
 from pertoken.errors import InputError
-from pertoken.spec.workload import Custom, Endpoint, Random, Sessions, ShareGpt, Trace, Workload
+from pertoken.spec.workload import (
+    Custom,
+    Endpoint,
+    Hf,
+    Random,
+    RandomMm,
+    Sessions,
+    ShareGpt,
+    Sonnet,
+    SpecBench,
+    Trace,
+    Workload,
+)
 from pertoken.workloads import traces
 from pertoken.workloads.datasets import CustomKind
 
 _VLLM_BLOCK_TOKENS = 16
-_RANDOM = ("random", "random-rerank")
+_RANDOM = ("random", "random-mm", "random-rerank")
 _SYNTHETIC = (*_RANDOM, "prefix_repetition")
 TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
 # These are sent whole unless a count is given. vLLM has none of them.
 WHOLE = ("mooncake", "azure", "trace", "sessions")
+_ROWS = ("sharegpt", "custom", "spec_bench", "hf")
+# The flags of each of these datasets begin with its name.
+_WITH_OWN_FLAGS = ("random-mm", "sonnet", "spec_bench", "hf")
 _SESSION_FLAGS = (
     *("users", "working_set", "turns", "system_tokens", "history_tokens"),
     *("pause", "pause_distribution"),
@@ -31,7 +47,10 @@ def workload(flags: Namespace) -> Workload:
     _check_dataset(flags)
     endpoint = stated_endpoint(flags)
     flags = _for_endpoint(flags, endpoint)
-    given = _workload(flags, endpoint or "completions")
+    usual: Endpoint = "chat" if flags.dataset_name == "random-mm" else "completions"
+    given = _workload(flags, endpoint or usual)
+    if isinstance(given, Hf):
+        return workloads.kind(given).settled()
     # A file that is missing is reported later, with the workload's other faults.
     if not (flags.dataset_path and Path(flags.dataset_path).is_file()):
         return given
@@ -87,18 +106,29 @@ def _workload(flags: Namespace, endpoint: Endpoint) -> Workload:
     if name in _SYNTHETIC:
         lengths = _random(flags) if name in _RANDOM else _repetition(flags)
         lengths |= {"batch_size": flags.random_batch_size, "reranker": not flags.no_reranker}
+        if name == "random-mm":
+            return RandomMm(text=flags.random_text, **lengths, **image_keys(flags), **common)
         return Random(text=flags.random_text, **lengths, **common)
     if name in ("custom", *TRACES):
         common["columns"] = dict(flags.dataset_columns)
-    if name in ("sharegpt", "custom"):
+    if name == "sonnet":
+        return Sonnet(path=path, **_sonnet(flags), **common)
+    if name in _ROWS:
         common |= {"shuffle": not flags.disable_shuffle, "oversample": _oversamples(flags)}
     if name == "sharegpt":
         output = flags.output_len or flags.sharegpt_output_len
         return ShareGpt(path=path, output_tokens=output, **common)
+    if name in _ROWS:
+        common["chat_template"] = not flags.skip_chat_template
     if name == "custom":
         output = flags.output_len or max(int(flags.custom_output_len or 0), 0) or None
-        template = not flags.skip_chat_template
-        return Custom(path=path, output_tokens=output, chat_template=template, **common)
+        return Custom(path=path, output_tokens=output, **common)
+    if name == "spec_bench":
+        output = flags.output_len or flags.spec_bench_output_len
+        category = flags.spec_bench_category
+        return SpecBench(path=path, output_tokens=output, category=category, **common)
+    if name == "hf":
+        return Hf(**_hf(flags), **common)
     if name == "sessions":
         own = stated(**{key: getattr(flags, key) for key in _SESSION_FLAGS})
         lengths = stated(input_tokens=flags.input_len, output_tokens=flags.output_len)
@@ -124,11 +154,14 @@ def _check_dataset(flags: Namespace) -> None:
         raise InputError(f"{_spelled(stray[:1])} needs --dataset-name sessions")
     if flags.users and flags.working_set:
         raise InputError("--working-set decides the number of users; leave out --users")
+    for other in (one for one in _WITH_OWN_FLAGS if one != name):
+        own = (key for key in vars(flags) if key.startswith(f"{other.replace('-', '_')}_"))
+        _ignore(_given(flags, *own), f"--dataset-name is not {other}")
 
 
 def _common(flags: Namespace, endpoint: Endpoint) -> dict[str, Any]:
     name = flags.dataset_name
-    full_length = name not in ("prefix_repetition", "sharegpt", "custom", "burstgpt")
+    full_length = name not in ("prefix_repetition", "sonnet", "burstgpt", *_ROWS)
     ignore_eos = full_length if flags.ignore_eos is None else flags.ignore_eos
     ids = name == "timed_trace" and endpoint == "completions"
     return {
@@ -170,6 +203,29 @@ def _repetition(flags: Namespace) -> dict[str, Any]:
         **_output(flags.output_len or flags.prefix_repetition_output_len),
         "prefix_tokens": flags.prefix_repetition_prefix_len,
         "prefixes": flags.prefix_repetition_num_prefixes,
+    }
+
+
+def _sonnet(flags: Namespace) -> dict[str, Any]:
+    return stated(
+        input_tokens=flags.input_len or flags.sonnet_input_len,
+        output_tokens=flags.output_len or flags.sonnet_output_len,
+        prefix_tokens=flags.sonnet_prefix_len,
+    )
+
+
+def _hf(flags: Namespace) -> dict[str, Any]:
+    source = flags.dataset_path
+    # A file that is missing must not be taken for a name on the hub.
+    file_like = source.count("/") < 2 and source.endswith((".json", ".jsonl", ".csv", ".parquet"))
+    on_disk = file_like or source.startswith(("/", ".")) or Path(source).exists()
+    if not on_disk:
+        _ignore(_given(flags, "hf_name"), "--dataset-path already names a dataset on the hub")
+    return {
+        **({"path": source, "dataset": flags.hf_name} if on_disk else {"dataset": source}),
+        "subset": flags.hf_subset,
+        "split": flags.hf_split,
+        "output_tokens": flags.output_len or flags.hf_output_len,
     }
 
 

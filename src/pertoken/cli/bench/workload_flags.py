@@ -2,6 +2,7 @@
 
 import json
 
+from pertoken.cli.bench import workload_images
 from pertoken.cli.bench.values import (
     COUNT,
     EXTRA_LENGTH,
@@ -31,7 +32,8 @@ SAMPLING = ("temperature", "top_p", "min_p", "top_k") + tuple(  # noqa: RUF005
 )
 _DATASETS = (
     *("random", "prefix_repetition", "sharegpt", "custom", "burstgpt", "timed_trace"),
-    *("random-rerank", "mooncake", "azure", "trace", "sessions"),
+    *("random-mm", "random-rerank", "sonnet", "spec_bench", "hf"),
+    *("mooncake", "azure", "trace", "sessions"),
 )
 
 
@@ -49,7 +51,7 @@ _RATIOS = reader(
 GROUPS: dict[str, list[Flag]] = {
     "workload": [
         flag("--dataset-name KIND", "what to send", _DATASETS, "random"),
-        flag("--dataset-path FILE", "its file"),
+        flag("--dataset-path FILE", "its file; for hf, also a folder or a name on the hub"),
         flag("--dataset-columns FIELD=NAME...", "a log's columns, like time=created", PAIR),
         flag("--seed N", "decides lengths, rows and arrivals", NATURAL, 0),
         flag("--reuse-prompts", "send identical prompts in every run, which a cache may know"),
@@ -61,7 +63,7 @@ GROUPS: dict[str, list[Flag]] = {
             const="token_ids",
             dest="prompt_format",
         ),
-        flag("--input-len N", "for random and sessions; wins over their own flags", LENGTH),
+        flag("--input-len N", "for random, sonnet and sessions; wins over their own flags", LENGTH),
         flag("--output-len N", "for all but traces; wins over their own flags", LENGTH_OR_NONE),
         flag("--random-input-len N", "tokens in", LENGTH, 1024),
         flag("--random-output-len N", "tokens out", LENGTH_OR_NONE, Unstated(128)),
@@ -86,11 +88,24 @@ GROUPS: dict[str, list[Flag]] = {
             LENGTH_OR_OWN,
             Unstated(256),
         ),
-        flag("--skip-chat-template", "send custom prompts to /v1/completions without it"),
+        flag("--skip-chat-template", "send a file's prompts to /v1/completions without it"),
         flag("--disable-shuffle", "keep the file's order"),
         flag("--no-oversample", "stop when the file's rows run out"),
         flag("--timed-trace-chunk-hash-size N", "tokens per hash id [16; Mooncake 512]", LENGTH),
         flag("--timed-trace-sec-multiplier F", "seconds per unit [1; Mooncake 0.001]", POSITIVE),
+    ],
+    "images (--dataset-name random-mm)": workload_images.FLAGS,
+    "public datasets": [
+        flag("--sonnet-input-len N", "tokens in, with the prefix [550]", LENGTH),
+        flag("--sonnet-output-len N", "tokens out [150]", LENGTH),
+        flag("--sonnet-prefix-len N", "shared tokens [200]", EXTRA_LENGTH),
+        flag("--spec-bench-output-len N", "tokens out [256]", LENGTH),
+        flag("--spec-bench-category NAME", "keep only these rows, like translation"),
+        flag("--hf-subset NAME", "of several files, take the one with this in its path"),
+        flag("--hf-split NAME", "the same for a split [train]"),
+        flag("--hf-name NAME", "a label for a dataset on disk"),
+        flag("--hf-output-len N", "tokens out [as in vLLM for that dataset]", LENGTH),
+        flag("--no-stream", "accepted; a dataset is always read from disk"),
     ],
     "conversations (--dataset-name sessions)": [
         flag("--users N", "how many users each hold one conversation [16]", USERS),
