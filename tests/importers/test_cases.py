@@ -124,11 +124,11 @@ def test_embeddings_are_ranked_by_the_cost_of_all_tokens(priced, tmp_path):
     (tmp_path / "a.jsonl").write_text(line("slow", 60) + line("fast", 30))
     results = priced(tmp_path / "a.jsonl")
     (ranking,) = results.rankings
-    assert "fast at an unstated load is cheapest: $0.200 per million total" in ranking.answer
+    assert "fast at an unstated load is cheapest: $0.200 per million input" in ranking.answer
     assert ranking.rows[1].tie_usd_per_gpu_hour == pytest.approx(1.8)
     for name in ("r.html", "r.md"):
         report.write(results, tmp_path / name)
-        assert "0.200 per million total tokens" in (tmp_path / name).read_text()
+        assert "0.200 per million input tokens" in (tmp_path / name).read_text()
     assert "Both costs" not in (tmp_path / "r.md").read_text()
     report.write(results, tmp_path / "r.xlsx")
     headings, first, _ = openpyxl.load_workbook(tmp_path / "r.xlsx")["Unknown model"].values

@@ -152,14 +152,14 @@ def test_the_price_of_a_gpu_leaves_that_of_its_edition_alone(visit, tmp_path):
     assert_its_command_agrees(page)
 
 
-def test_embeddings_are_priced_again_by_all_their_tokens(visit, tmp_path):
+def test_embeddings_are_priced_again_by_their_input(visit, tmp_path):
     for gpu, seconds in (("h100", 30), ("h200", 20)):
         counts = {"completed": 300, "duration": seconds, "total_input_tokens": 150_000}
         (tmp_path / "result.json").write_text(json.dumps(counts))
         import_files([tmp_path / "result.json"], tmp_path / "runs", gpu=gpu, gpu_count=1)
     page = visit(load_results([tmp_path / "runs"], from_flags(["h100=3.6", "h200=9"])))
     type_in(page, h200=2.7)
-    assert "$0.100 per million total tokens" in page.inner_text(".sentence")
+    assert "$0.100 per million input tokens" in page.inner_text(".sentence")
     type_in(page, peak=100, api_input=0.02, api_output=0)
     assert_its_command_agrees(page)
 

@@ -45,12 +45,14 @@ def test_a_reports_settings_leave_its_price_alone(tmp_path):
 @pytest.mark.parametrize(("rent", "winner"), [(3, "1×H100 SXM"), (30, "acme API")])
 def test_it_is_ranked_with_gpus_though_it_needs_other_fields(tmp_path, rent, winner):
     store_run(tmp_path)
-    theirs = Random(input_tokens=100, output_tokens=21, endpoint="chat", ignore_eos=False)
+    fields = {"endpoint": "chat", "ignore_eos": False, "legacy_max_tokens": True}
+    theirs = Random(input_tokens=100, output_tokens=21, **fields)
     store_hosted(tmp_path, of=trial(workload=theirs))
     ranking = ranked(tmp_path, f"h100={rent}")
     assert len(ranking.rows) == 2
     assert ranking.answer.startswith(f"{winner} at concurrency 4 is cheapest")
-    assert "ignore" in " ".join(ranking.caveats)
+    assert "ignore_eos" in (caveats := " ".join(ranking.caveats))
+    assert "legacy" not in caveats
 
 
 def test_replies_of_another_length_are_pointed_out(tmp_path):

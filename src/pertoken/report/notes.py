@@ -113,10 +113,7 @@ def of_table(rows: Sequence[Row]) -> Iterator[str]:
         )
         yield f"{which} a window in steady state, without the ramp-up and the drain."
     if any(row.hosted for row in rows):
-        yield (
-            "An API is priced per token, by its own counts. Its throughput is that of the load "
-            "that was sent, not its capacity."
-        )
+        yield "An API is priced per token. Its throughput shows the load sent, not its capacity."
     if any(row.search for row in rows):
         yield (
             "A search tried the loads marked probe on the way to its answer. A probe can look "

@@ -133,7 +133,7 @@ def _own_lines(row: Row) -> Iterator[str]:
     if row.basis == "steady":
         yield "These figures describe a window in steady state, without the ramp-up and the drain."
     if row.hosted:
-        yield "This is a hosted API, priced per token by its own counts."
+        yield "This is a hosted API, priced per token. Each cost divides its whole bill."
     if row.source != "measured":
         yield f"These figures are {row.source}."
 

@@ -25,7 +25,7 @@ _EXPECTED = (
         "deployment.model",
     ),
     *("deployment.balancer", "deployment.kv_cache.", "workload.seed", *_WORK),
-    *("workload.path", "workload.text", "api_price"),
+    *("workload.path", "workload.text", "workload.legacy_max_tokens", "api_price"),
 )
 # A set-up's name shows these. They confuse a verdict only if some hardware lacks the winner's.
 _VARIED = ("checkpoint", "flags")
@@ -168,7 +168,7 @@ def _conditions(trial: TrialResult) -> dict[str, str]:
         "basis": row.basis,
         # Within a ranking, these differ only where an API is among the rivals.
         "workload.endpoint": workload.endpoint,
-        "workload.ignore_eos": workload.generates and ("on" if workload.ignore_eos else "off"),
+        "workload.ignore_eos": workload.generates and str(workload.ignore_eos).lower(),
         "workload.extra_body": ", ".join(
             _work_text(key, value) for key, value in trial.settings.items() if "extra_body." in key
         )

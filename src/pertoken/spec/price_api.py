@@ -34,8 +34,8 @@ class ApiPrice(Spec, frozen=True, kw_only=True, omit_defaults=True):
         if len(parts) not in (2, 3):
             raise InputError(
                 f'"{text}" is not an API price; give the dollars per million input and output '
-                "tokens, like 0.15/0.60 or with cached input 0.15/0.60/0.075, or a provider and a "
-                "model, like groq/qwen/qwen3-32b"
+                "tokens, like 0.15/0.60 (0.02/0 for embeddings, 0.15/0.60/0.075 with cached "
+                "input), or a provider and a model, like groq/qwen/qwen3-32b"
             )
         inputs, outputs, *cached = map(plain_number, parts)
         return cls(input=inputs, output=outputs, cached_input=cached[0] if cached else None)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pertoken.results.analysis import Results
     from pertoken.results.vllm_figures import VllmFigures
 
-_OF_TOKENS = ("ttft", "tpot", "itl")
+_OF_TOKENS = ["ttft", "tpot", "itl"]
 
 
 def run(flags: Namespace) -> int:
@@ -56,15 +56,16 @@ def run(flags: Namespace) -> int:
 
 def _latencies_to_show(flags: Namespace, workload: Workload) -> list[str]:
     """Scripts for vLLM name TTFT whatever the backend, so that gets a note and not an error."""
-    asked: list[str] | None = flags.percentile_metrics
+    asked: list[str] = flags.percentile_metrics
     if workload.generates:
-        return list(_OF_TOKENS) if asked is None else asked
-    named = [*(asked or ()), *(name for name, _ in flags.goodput)]
+        return asked
+    # The flag's default needs no note.
+    named = ([] if asked == _OF_TOKENS else asked) + [name for name, _ in flags.goodput]
     if absent := [name for name in _OF_TOKENS if name in named]:
         from pertoken.cli.output import note
 
         note(f"Left out {', '.join(absent)}: {workload.endpoint} requests generate no tokens.")
-    return [name for name in asked or () if name not in _OF_TOKENS] or ["e2el"]
+    return [name for name in asked if name not in _OF_TOKENS] or ["e2el"]
 
 
 def _show(flags: Namespace, results: "Results", summaries: "list[VllmFigures]") -> None:

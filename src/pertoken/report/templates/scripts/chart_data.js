@@ -61,7 +61,7 @@ function trafficData(trials, { traffic, headroom }) {
   const apiUsd = (peak) => api * peak * share * SECONDS_PER_MONTH;
   const most = MOST_RIVAL_RATIO * Math.max(usdPerMonth(lead.copy, sizingAt(end)), apiUsd(end));
   const curves = best.flatMap(({ copy, facts }, index) => {
-    if (usdPerMonth(copy, sizingAt(end)) > most) return [];
+    if (!facts.hosted && usdPerMonth(copy, sizingAt(end)) > most) return [];
     const line = { series: facts.name, colour: colours[index], kind: index ? "rival" : "best" };
     const point = (peak, copies) => ({ ...line, peak, usd: usdPerMonth(copy, sizingAt(peak), copies) });
     const steps = copiesFor(copy, sizingAt(end));
