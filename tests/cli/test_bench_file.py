@@ -40,6 +40,14 @@ def test_the_detailed_file_has_every_key_of_a_real_one(bench, shared):
     assert set(theirs) <= set(saved(bench, f"--save-detailed {ALL} --metric-perc {percents}")[1])
 
 
+def test_a_request_queues_while_those_before_it_are_served(bench):
+    _, result = saved(bench, "--save-detailed --max-concurrency 1")
+    lists = (result[key] for key in ("ttfts", "itls", "latencies"))
+    for ttft, gaps, latency in zip(*lists, strict=True):
+        assert latency == pytest.approx(ttft + sum(gaps), abs=1e-5)
+    assert all(np.diff(result["queue_times"]) > np.array(result["latencies"][:-1]) - 1e-5)
+
+
 def test_summaries_follow_from_the_details(bench):
     def second_fails(call):
         return call.answer(503, {"error": "busy"}) if call.number == 1 else steady(0, 0.002)(call)

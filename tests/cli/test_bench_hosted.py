@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+import pertoken
 from pertoken.errors import InputError
 from pertoken.results.loader import load_results
 from tests.load.fake import FakeServer, steady
+
+API_PRICE = {"input": 1, "output": 2}
 
 
 def strict(call):
@@ -55,6 +58,16 @@ def test_with_a_gpu_the_price_is_only_compared(bench):
     assert (row["hosted"], row["api_usd_per_million_total"]) == (False, pytest.approx(15 / 12))
 
 
+def test_python_measures_an_api_too():
+    names = {"model": "acme/Widget-8B", "served_model_name": "fake", "label": "acme"}
+    small = {"workload": {"kind": "random", "input_tokens": 9, "output_tokens": 3}}
+    small["load"] = {"concurrency": 1, "requests": 2}
+    with FakeServer(steady(prompt_tokens=9)) as server:
+        (row,) = pertoken.bench(server.url, **names, **small, api_prices={"*": API_PRICE})
+    assert (row.model, row.host, server.calls[0].body["model"]) == (names["model"], "acme", "fake")
+    assert row.usd_per_million_total == pytest.approx(15 / 12)
+
+
 def test_rate_limits_have_a_line(bench):
     def limited(call):
         return call.answer(429, {"error": "slow down"}) if call.number else steady()(call)
@@ -71,7 +84,7 @@ def test_a_run_without_output_shows_and_saves_no_figure_of_it(bench, backend):
     flags = f"--backend {backend} --dataset-name {dataset} --input-len 9 --random-batch-size 2"
     saving = "--save-result --save-detailed --result-filename r.json --percentile-metrics ttft"
     with FakeServer(pooling) as server:
-        outcome = bench(server.url, f"{flags} --num-prompts 4 --api-price 0.02/0 {saving}")
+        outcome = bench(server.url, f"{flags} --num-prompts 8 --api-price 0.02/0 {saving}")
     assert "USD per million input tokens:            0.0200" in outcome.out
     assert "Left out ttft" in outcome.err
     assert not [word for word in ("TTFT", "TPOT", "utput", "nan") if word in outcome.out]
