@@ -11,6 +11,8 @@ from pertoken import workloads
 from pertoken.errors import InputError
 from pertoken.spec.workload import Hf, SpecBench
 from pertoken.workloads import dataset_files
+from pertoken.workloads.prompt import PromptBuilder
+from pertoken.workloads.tokenizer import Tokenizer
 from tests.hosts.fake_hub import FakeHub
 from tests.workloads.samples import conversation, json_lines, take
 
@@ -27,11 +29,11 @@ def sent(workload):
 
 
 def test_spec_bench_sends_first_turns_in_the_chat_template(tmp_path, tokenizer):
-    workload = SpecBench(path=json_lines(tmp_path / "q.jsonl", TURNS), category="qa", **ONCE)
+    workload = SpecBench(path=json_lines(tmp_path / "q.jsonl", TURNS), category="QA", **ONCE)
     [prompt] = take(workload, tokenizer=tokenizer)
     assert (prompt.content, prompt.output_tokens) == ("user says Who, me? answer", 256)
     kind = workloads.kind(workload)
-    assert (kind.label, kind.size()) == ("spec_bench q.jsonl, qa, reused prompts", 1)
+    assert (kind.label, kind.size()) == ("spec_bench q.jsonl, QA, reused prompts", 1)
     assert kind.typical_lengths() == (2, 256)
 
 
@@ -63,7 +65,9 @@ def test_the_columns_decide_the_prompt_and_the_length_of_its_reply(tmp_path, row
 def test_conversations_outside_vllms_limits_are_left_out_unless_the_length_is_given(tmp_path):
     rows = [conversation(QUESTION, reply) for reply in (ANSWER, "No", "long " * 2000)]
     path = json_lines(tmp_path / "rows.jsonl", [*rows, conversation(QUESTION)])
-    assert sent(Hf(path=path, **ONCE)) == [(QUESTION, 6)]
+    builder = PromptBuilder(Hf(path=path, **ONCE), Tokenizer())
+    assert [prompt.output_tokens for prompt in workloads.prompts(builder)] == [6]
+    assert builder.skipped_rows == 1  # A row that is too short is not reported as too long.
     assert sent(Hf(path=path, output_tokens=3, **ONCE)) == [(QUESTION, 3)] * 3
 
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
 from pertoken.errors import InputError, did_you_mean
-from pertoken.files import cached_per_file
+from pertoken.files import cached_per_file, column_name
 from pertoken.request_log import questions
 from pertoken.request_log.bodies import Body
 from pertoken.request_log.questions import Layout, Question
@@ -37,25 +37,25 @@ class _QuestionsKind(DatasetKind[_Public]):
         for _ in builder.epochs(str(self.path), repeat=workload.oversample):
             epoch = recorded.Epoch(builder, templated=workload.chat_template and layout.templated)
             for row in rows.rows(workload.seed if workload.shuffle else None):
-                if (output := self._output(row, layout, builder.tokenizer)) is None:
-                    builder.skip()
-                else:
+                if (output := self._output(row, layout, builder)) is not None:
                     yield from epoch.prompt(Body([{"role": "user", "content": row.text}]), output)
 
-    def _output(self, row: Question, layout: Layout, tokenizer: Tokenizer) -> int | None:
+    def _output(self, row: Question, layout: Layout, builder: PromptBuilder) -> int | None:
         """The length of the reply, or None if vLLM's client would leave the row out."""
         if not self.workload.generates:
             return 0
         if (fixed := self.workload.output_tokens) or not layout.limits:
             return fixed or layout.output_tokens
-        question, answer = tokenizer.estimate(row.text), tokenizer.estimate(row.answer)
-        fits = question <= layout.limits[0] and question + answer <= layout.limits[1]
-        return answer if fits and min(question, answer) >= FEWEST_TOKENS else None
+        question, answer = map(builder.tokenizer.estimate, (row.text, row.answer))
+        if question > layout.limits[0] or question + answer > layout.limits[1]:
+            builder.skip()
+            return None
+        return answer if min(question, answer) >= FEWEST_TOKENS else None
 
     def typical_lengths(self) -> tuple[int, int]:
-        (layout, rows, _), tokenizer = self._file, Tokenizer()
+        (layout, rows, _), builder = self._file, PromptBuilder(self.workload, Tokenizer())
         pairs = [
-            (tokenizer.estimate(row.text), self._output(row, layout, tokenizer))
+            (builder.tokenizer.estimate(row.text), self._output(row, layout, builder))
             for row in itertools.islice(rows.rows(), SAMPLED_ROWS)
         ]
         return self._mean([(inputs, output) for inputs, output in pairs if output] or [(1, 1)])
@@ -110,7 +110,7 @@ def _read(path: str, layouts: tuple[Layout, ...], category: str | None) -> _File
         nonlocal layout, longest
         for layout, row in questions.read(path, layouts):  # noqa: B007
             categories.add(row.category)
-            if category in (None, row.category):
+            if not category or column_name(category) == column_name(row.category):
                 longest = max(longest, row.text, key=_size)
                 yield row
 
