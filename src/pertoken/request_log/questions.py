@@ -16,7 +16,7 @@ from pertoken.request_log.formats import rows
 _MEDIA = ("image", "images", "audio", "video")
 
 
-class Layout(NamedTuple):
+class DatasetLayout(NamedTuple):
     """How vLLM's client sends one family of datasets, so that both tools do the same work."""
 
     # The first of these has the question.
@@ -28,20 +28,29 @@ class Layout(NamedTuple):
     templated: bool = True
 
 
-TURNS = Layout(("turns",))
-_CONVERSATIONS = Layout(("conversations",), None, (1024, 2048), templated=False)
-_PROBLEMS = Layout(("problem", "solution"), None, (2048, 32_000), templated=False)
-_EDITS = Layout(("instruction", "input"), 200)
-LAYOUTS = (TURNS, _CONVERSATIONS, _PROBLEMS, _EDITS, Layout(("question",)), Layout(("prompt",)))
+TURNS = DatasetLayout(("turns",))
+_CONVERSATIONS = DatasetLayout(("conversations",), None, (1024, 2048), templated=False)
+_PROBLEMS = DatasetLayout(("problem", "solution"), None, (2048, 32_000), templated=False)
+_EDITS = DatasetLayout(("instruction", "input"), 200)
+LAYOUTS = (
+    TURNS,
+    _CONVERSATIONS,
+    _PROBLEMS,
+    _EDITS,
+    DatasetLayout(("question",)),
+    DatasetLayout(("prompt",)),
+)
 
 
-class Question(Struct, omit_defaults=True):
+class QuestionRow(Struct, omit_defaults=True):
     text: str
     answer: str = ""
     category: str = ""
 
 
-def read(path: str, layouts: Sequence[Layout]) -> Iterator[tuple[Layout, Question]]:
+def read(
+    path: str, layouts: Sequence[DatasetLayout]
+) -> Iterator[tuple[DatasetLayout, QuestionRow]]:
     """The rows of a file, whose first row shows which of the layouts it has."""
     known = {column for layout in layouts for column in layout.columns} | {"category"}
     source = rows(files.regular_file(path), lambda names: len(known & {*map(column_name, names)}))
@@ -57,7 +66,7 @@ def read(path: str, layouts: Sequence[Layout]) -> Iterator[tuple[Layout, Questio
             yield layout, question
 
 
-def _layout(row: dict[str, Any], layouts: Sequence[Layout]) -> Layout:
+def _layout(row: dict[str, Any], layouts: Sequence[DatasetLayout]) -> DatasetLayout:
     if found := next((one for one in layouts if row.keys() >= set(one.columns)), None):
         return found
     wanted = " or ".join(" with ".join(f'"{name}"' for name in one.columns) for one in layouts)
@@ -67,7 +76,7 @@ def _layout(row: dict[str, Any], layouts: Sequence[Layout]) -> Layout:
     )
 
 
-def _question(row: dict[str, Any], layout: Layout) -> Question | None:
+def _question(row: dict[str, Any], layout: DatasetLayout) -> QuestionRow | None:
     """None for a row that lacks the answer which would give its reply's length."""
     if media := [name for name in _MEDIA if row.get(name)]:
         raise InputError(
@@ -78,7 +87,7 @@ def _question(row: dict[str, Any], layout: Layout) -> Question | None:
     if layout is _CONVERSATIONS:
         messages = [bodies.message(one) for one in _items(row.get(column), column)[:3]]
         texts = [bodies.plain([one]) for one in messages if one["role"] != "system"]
-        return Question(*texts[:2]) if len(texts) > 1 and all(texts[:2]) else None
+        return QuestionRow(*texts[:2]) if len(texts) > 1 and all(texts[:2]) else None
     cell = row.get(column)
     if layout is TURNS or isinstance(cell, list):
         cell = next(iter(_items(cell, column)), None)
@@ -88,7 +97,7 @@ def _question(row: dict[str, Any], layout: Layout) -> Question | None:
         cell = f"{row.get('input') or ''}\n\n{cell} Reply with only the code, and explain nothing."
     if layout is _PROBLEMS and not (answer := str(row.get("solution") or "")):
         return None
-    return Question(cell, answer, str(row.get("category") or "").strip())
+    return QuestionRow(cell, answer, str(row.get("category") or "").strip())
 
 
 def _items(cell: Any, column: str) -> list[Any]:

@@ -9,7 +9,7 @@ from pertoken.errors import InputError, did_you_mean
 from pertoken.files import cached_per_file, column_name
 from pertoken.request_log import questions
 from pertoken.request_log.bodies import Body
-from pertoken.request_log.questions import Layout, Question
+from pertoken.request_log.questions import DatasetLayout, QuestionRow
 from pertoken.spec.workload import Hf, SpecBench
 from pertoken.workloads import dataset_files, recorded
 from pertoken.workloads.base import SAMPLED_ROWS
@@ -23,13 +23,13 @@ _Public = TypeVar("_Public", SpecBench, Hf)
 
 
 class _File(NamedTuple):
-    layout: Layout
-    rows: DiskRows[Question]
+    layout: DatasetLayout
+    rows: DiskRows[QuestionRow]
     longest: str
 
 
 class _QuestionsKind(DatasetKind[_Public]):
-    _layouts: tuple[Layout, ...] = questions.LAYOUTS
+    _layouts: tuple[DatasetLayout, ...] = questions.LAYOUTS
 
     def prompts(self, builder: PromptBuilder) -> Iterator[Prompt]:
         workload, (layout, rows, _) = self.workload, self._file
@@ -40,7 +40,9 @@ class _QuestionsKind(DatasetKind[_Public]):
                 if (output := self._output(row, layout, builder)) is not None:
                     yield from epoch.prompt(Body([{"role": "user", "content": row.text}]), output)
 
-    def _output(self, row: Question, layout: Layout, builder: PromptBuilder) -> int | None:
+    def _output(
+        self, row: QuestionRow, layout: DatasetLayout, builder: PromptBuilder
+    ) -> int | None:
         """The length of the reply, or None if vLLM's client would leave the row out."""
         if not self.workload.generates:
             return 0
@@ -68,7 +70,7 @@ class _QuestionsKind(DatasetKind[_Public]):
         return Context(sum(self.typical_lengths()), layout.limits[1])
 
     @property
-    def _rows(self) -> DiskRows[Question]:
+    def _rows(self) -> DiskRows[QuestionRow]:
         return self._file.rows
 
     @property
@@ -103,10 +105,10 @@ class HfKind(_QuestionsKind[Hf]):
 
 
 @cached_per_file
-def _read(path: str, layouts: tuple[Layout, ...], category: str | None) -> _File:
+def _read(path: str, layouts: tuple[DatasetLayout, ...], category: str | None) -> _File:
     layout, longest, categories = layouts[0], "", set[str]()
 
-    def kept() -> Iterator[Question]:
+    def kept() -> Iterator[QuestionRow]:
         nonlocal layout, longest
         for layout, row in questions.read(path, layouts):  # noqa: B007
             categories.add(row.category)
@@ -114,7 +116,7 @@ def _read(path: str, layouts: tuple[Layout, ...], category: str | None) -> _File
                 longest = max(longest, row.text, key=_size)
                 yield row
 
-    if rows := DiskRows(kept(), Question):
+    if rows := DiskRows(kept(), QuestionRow):
         return _File(layout, rows, longest)
     if category and categories:
         hint = did_you_mean(category, sorted(categories - {""})[:30]) if any(categories) else ""
