@@ -2,6 +2,7 @@
 
 import pytest
 
+from pertoken.hub import text_config
 from tests.load.fake import FakeServer
 
 
@@ -23,3 +24,9 @@ def test_a_refusal_is_explained(pertoken, tmp_path, status, code, offline, words
         done = pertoken("plan", "org/model", env=env | {"HF_TOKEN": ""})
     assert done.returncode == 2
     assert words in done.stderr
+
+
+@pytest.mark.parametrize("key", ["text_config", "llm_config"])
+def test_a_nested_language_model_is_found_unless_it_is_no_object(key):
+    assert text_config({key: {"hidden_size": 8}}) == {"hidden_size": 8}
+    assert text_config({key: "llama"}) == {key: "llama"}

@@ -15,6 +15,8 @@ import psutil
 
 from pertoken import deadlines
 from pertoken.deadlines import TICK, running_time
+from pertoken.files import plain
+from pertoken.redact import scrub
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
@@ -120,3 +122,9 @@ def run(
     finally:
         terminate(child)
     return CompletedProcess(command, child.returncode, *printed)
+
+
+def last_lines(errors: str, lines: int = 4) -> str:
+    """The end of a program's errors. What comes before may be a banner or a profile's noise."""
+    found = [line.strip()[:300] for line in plain(errors).splitlines() if line.strip()]
+    return scrub("\n".join(found[-lines:]))

@@ -145,6 +145,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_all(file: io.FileIO, data: bytes) -> None:
+    """An unbuffered write may take only a part of the data, so it is repeated with the rest."""
+    while data:
+        data = data[file.write(data) :]
+
+
 def file_name(text: str) -> str:
     """A short form of the text that is safe in a file's name."""
     return re.sub(r"[^A-Za-z0-9._]+", "-", text).strip("-.")[:48]

@@ -69,7 +69,7 @@ class RunFolder:
     def write(self, run: Run) -> None:
         """The records reach the disk first, so that no crash leaves a finished run without them."""
         records = [file for name in LINE_FILES.values() if (file := self.path / name).exists()]
-        with _as_store_error(self.path):
+        with as_store_error(self.path):
             for file in records:
                 files.sync(file)
         _write_document(self.path / RUN_FILE, _without_secrets(run), synced=bool(records))
@@ -92,7 +92,7 @@ class RunFolder:
         file, decode = self.path / LINE_FILES[kind], msgspec.json.Decoder(kind).decode
         if not file.exists():
             return
-        with _as_store_error(file), file.open("rb") as source:
+        with as_store_error(file), file.open("rb") as source:
             for number, line in enumerate(iter(lambda: source.readline(_LINE_LIMIT), b""), 1):
                 try:
                     record = decode(line.removeprefix(codecs.BOM_UTF8))
@@ -107,22 +107,21 @@ class RunFolder:
     def appending(self, kind: type[Line]) -> Iterator[Callable[[Line], None]]:
         """Each record is one unbuffered write, so a kill loses none and processes can share it."""
         file, encode = self.path / LINE_FILES[kind], msgspec.json.Encoder().encode
-        with _as_store_error(file):
+        with as_store_error(file):
             sink = file.open("ab", buffering=0)
 
         def append(record: Line) -> None:
             quotes_server = isinstance(record, Request) and (record.error or record.text)
             data = encode(redact.scrubbed(record) if quotes_server else record) + b"\n"
-            with _as_store_error(file):
-                while data:
-                    data = data[sink.write(data) :]
+            with as_store_error(file):
+                files.write_all(sink, data)
 
         with sink:
             yield append
 
     def write_logs(self, texts: Mapping[str, str]) -> None:
         logs = self.path / "logs"
-        with _as_store_error(logs):
+        with as_store_error(logs):
             logs.mkdir(exist_ok=True)
             for service, text in texts.items():
                 (logs / f"{service}.log").write_text(redact.scrub(text), "utf-8")
@@ -137,7 +136,7 @@ class RunFolder:
         return Path(f"{self.path}.attempt-{number}")
 
     def move_to(self, path: Path) -> "RunFolder":
-        with _as_store_error(self.path):
+        with as_store_error(self.path):
             return RunFolder(self.path.rename(path))
 
     @property
@@ -287,15 +286,14 @@ def _without_secrets(run: Run) -> Run:
 
 
 def _read_document(file: Path, kind: type[Document], written_by: object = None) -> Document:
-    with _as_store_error(file), file.open("rb") as source:
+    with as_store_error(file), file.open("rb") as source:
         data = source.read(_DOCUMENT_LIMIT)
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, InputError, UnicodeError, RecursionError) as error:
         # An unknown key cannot be ignored, or a run would be pooled with those of another trial.
-        if "unknown field" in str(error) or _version_key(written_by) > _version_key(
-            pertoken.__version__
-        ):
+        is_newer = _version_key(written_by) > _version_key(pertoken.__version__)
+        if is_newer or "unknown field" in str(error):
             raise NewerRunError(
                 f"{file}: written by a newer pertoken ({error}); upgrade pertoken, or move it "
                 "away if it was edited"
@@ -304,7 +302,7 @@ def _read_document(file: Path, kind: type[Document], written_by: object = None) 
 
 
 def _write_document(file: Path, document: msgspec.Struct, *, synced: bool = False) -> None:
-    with _as_store_error(file), files.replacing(file, synced=synced) as draft:
+    with as_store_error(file), files.replacing(file, synced=synced) as draft:
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
@@ -313,7 +311,7 @@ def _version_key(version: object) -> list[int]:
 
 
 @contextmanager
-def _as_store_error(path: Path) -> Iterator[None]:
+def as_store_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pertoken.cli import VERBS
+from pertoken.cli import VERBS, study_command
 
 
 def test_help_names_every_verb_and_imports_nothing_heavy():
@@ -40,3 +40,10 @@ def test_bad_input_gets_a_message_and_no_traceback(pertoken, tmp_path, words):
     done = pertoken(*words.split())
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("error: ")
+
+
+@pytest.mark.parametrize(("simulate", "given"), [(False, True), (False, False), (True, True)])
+def test_a_speed_up_without_a_rehearsal_is_not_dropped_silently(tmp_path, capfd, simulate, given):
+    (file := tmp_path / "study.yaml").write_text("deployments: [a/b]")
+    study_command.read(file, simulate, 50, speed_up_given=given)
+    assert ("--speed-up has no effect" in capfd.readouterr().err) == (given and not simulate)

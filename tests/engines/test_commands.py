@@ -24,7 +24,8 @@ from pertoken.results.settings import row_of
 from pertoken.spec.deployment import CommandEngine, Deployment
 from pertoken.spec.host import Host
 from pertoken.spec.trial import Gpus
-from pertoken.study.reader import read_study, simulated
+from pertoken.study.reader import read_study
+from pertoken.study.rehearsal import simulated
 from tests.deploy.test_plan import cards
 from tests.engines.test_logs import LOGS
 from tests.results.builder import trial

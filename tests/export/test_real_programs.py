@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from yaml import safe_load
 
 from pertoken.deploy import portable
-from pertoken.deploy.processes import reserve_ports
+from pertoken.deploy.ports import reserve_ports
 from pertoken.spec.deployment import CommandEngine, KvStore
 from pertoken.spec.trial import Gpus
 from tests.export.conftest import AWKWARD, H100, machine

@@ -10,7 +10,7 @@ import threading
 from contextlib import closing, suppress
 from pathlib import Path
 
-from pertoken.deploy.processes import reserve_ports
+from pertoken.deploy.ports import reserve_ports
 from tests.lab import wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -18,7 +18,8 @@ from pertoken.errors import HostError, InputError
 from pertoken.progress import HostProgress
 from pertoken.study.budget import Limits
 from pertoken.study.preview import preview
-from pertoken.study.reader import read_study, simulated
+from pertoken.study.reader import read_study
+from pertoken.study.rehearsal import simulated
 from pertoken.study.rental import Rental
 from pertoken.study.rental_reaper import command_text
 from pertoken.study.runner import run_study

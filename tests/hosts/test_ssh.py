@@ -13,9 +13,9 @@ import pytest
 
 import pertoken
 from pertoken.hosts.backends import SshBackend
+from pertoken.study.diagnosis import diagnose_hosts
 from pertoken.study.preview import preview
 from pertoken.study.reader import read_study
-from pertoken.study.serving import diagnose_hosts
 from tests.hosts.conftest import SSH, Heard
 from tests.hosts.machines import Wire, keygen
 from tests.lab import wait_for

@@ -15,6 +15,7 @@ from pertoken.spec.quality import Quality
 from pertoken.study.preview import preview
 from pertoken.study.quality_check import QualityCheck
 from pertoken.study.reader import read_study
+from pertoken.study.serving import write_compose
 from tests.hosts.conftest import SLURM, SSH, Heard
 from tests.quality import engine
 
@@ -127,6 +128,14 @@ def test_a_missing_lm_eval_is_found_before_anything_is_rented_or_started(lab, mo
     with pytest.raises(InputError, match="`lm-eval` extra"):
         lab.measure()
     assert list(lab.notes.iterdir()) == []
+
+
+def test_serving_needs_nothing_of_the_quality_check(lab):
+    deployments = [{"model": "/no/model", "image": "a/b", "engine": {"command": "serve {port}"}}]
+    hosts = {"box": {"ssh": "box", "gpu": "h100", "gpu_count": 1}}
+    file = lab.study(hosts, deployments=deployments, quality={"prompts": "missing.jsonl"})
+    written = write_compose(read_study(file), Heard(), lab.folder / "out", number=None, port=8000)
+    assert "compose.yaml" in [path.name for path in written]
 
 
 def test_an_ssh_host_gets_the_controllers_version_of_lm_eval(monkeypatch):

@@ -55,6 +55,10 @@ class Channel:
             )
         return self._ended
 
+    def is_cancelled(self) -> bool:
+        """Whether work that only the controller can use should stop."""
+        return self.stop.is_set() or self.lost
+
     @property
     def clear(self) -> bool:
         """Whether more could be sent without piling up."""
@@ -64,6 +68,9 @@ class Channel:
         if not self._ended:
             self._outbox.put(message)
 
+    def progress(self, text: str, done: int | None = None, total: int | None = None) -> None:
+        self.send(messages.Progress(text, done, total))
+
     def next_command(self) -> Command | None:
         while not self.lost:
             with contextlib.suppress(queue.Empty):
@@ -72,7 +79,7 @@ class Channel:
 
     def wait_at_barrier(self) -> float | None:
         """The time at which all nodes leave the barrier, or None if one has dropped out."""
-        while not (self.stop.is_set() or self.lost):
+        while not self.is_cancelled():
             with contextlib.suppress(queue.Empty):
                 return self._barrier_exits.get(timeout=10 * _TICK).at
         return None

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from pertoken import engines
 from pertoken.agent.channel import Channel
-from pertoken.agent.messages import Progress
 from pertoken.deploy import models
 from pertoken.deploy.prefetch import BackgroundDownload
 from pertoken.engines.base import Engine
@@ -21,12 +20,12 @@ class Downloads:
         self._background: BackgroundDownload | None = None
 
     def fetch(self, engine: Engine) -> models.FetchedModel:
-        """It runs in a thread that can be abandoned, since a download cannot be cancelled."""
+        """Fetch in a thread that can be abandoned, since a download cannot be cancelled."""
         if background := self._unfinished(engine):
-            self._progress(f"finishing the download of {engine.repository}")
+            self._channel.progress(f"finishing the download of {engine.repository}")
             background.resume()
             self._wait_until(lambda: background.ended)
-        outcome = timeouts.in_thread(models.fetch, engine, self._progress)
+        outcome = timeouts.in_thread(models.fetch, engine, self._channel.progress)
         self._wait_until(outcome.done)
         return outcome.result()
 
@@ -47,14 +46,10 @@ class Downloads:
 
     def _unfinished(self, engine: Engine) -> BackgroundDownload | None:
         found = self._background
-        return (
-            found if found and found.repository == engine.repository and not found.ended else None
-        )
+        is_its_own = found and found.repository == engine.repository and not found.ended
+        return found if is_its_own else None
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             if (self._channel.stop.wait(_POLL_SECONDS) or self._channel.lost) and not condition():
                 raise ServerError("interrupted while the model was being fetched")
-
-    def _progress(self, text: str) -> None:
-        self._channel.send(Progress(text))

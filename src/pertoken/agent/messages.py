@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from pertoken import files, store
 from pertoken.deploy.service import Service
-from pertoken.errors import StoreError
 from pertoken.http_client import Access
 from pertoken.load.job import Job, Target
 from pertoken.quality.asking import ServerAccess
@@ -181,15 +181,11 @@ class FileChunk(Message, frozen=True):
 
     def append_to(self, folder: Path) -> None:
         path = folder / self.file
-        try:
+        with store.as_store_error(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             # One unbuffered write, since several nodes' chunks may come at once.
             with path.open("ab", buffering=0) as file:
-                data = self.data
-                while data:
-                    data = data[file.write(data) :]
-        except OSError as error:
-            raise StoreError(f"{path}: {error.strerror}") from None
+                files.write_all(file, self.data)
 
 
 class Collect(Message, frozen=True):

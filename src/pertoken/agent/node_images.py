@@ -4,7 +4,6 @@ from functools import cache
 from pathlib import Path
 
 from pertoken.agent.channel import Channel
-from pertoken.agent.messages import Progress
 from pertoken.deploy import drivers, images
 from pertoken.deploy.containers import NGINX_IMAGE, Container
 from pertoken.deploy.kv_store import InContainer
@@ -28,7 +27,7 @@ class NodeImages:
             return None
 
         def fetch(image: str) -> str:
-            return images.fetch(runtime.name, image, self._progress, self._channel.stop)
+            return images.fetch(runtime.name, image, self._channel.progress, self._channel.stop)
 
         Path(self._node.hub_cache).mkdir(parents=True, exist_ok=True)
         for name in engine.compile_caches.values():
@@ -59,14 +58,13 @@ class NodeImages:
     def _try(self, engine: Engine, gpus: tuple[Gpu, ...]) -> None:
         assert self._runtime
         runtime, image, stop = self._runtime, self._image(engine), self._channel.stop
-        self._progress(f"checking {image}")
+        self._channel.progress(f"checking {image}")
         if gpus:
             if engine.deployment.image and (cuda := images.cuda_release(runtime.name, image)):
                 drivers.check_own_image(image, cuda, self._node.machine)
             self._check_gpus(runtime, image, gpus, stop)
-        if engine.deployment.uses_lmcache and not self._has_program(
-            runtime, image, "lmcache", stop
-        ):
+        needs_lmcache = engine.deployment.uses_lmcache
+        if needs_lmcache and not self._has_program(runtime, image, "lmcache", stop):
             raise ServerError(
                 f"kv_cache: {engine.deployment.kv_tier} needs LMCache, and {image} does not have "
                 "it; name an image that does with image:, or set kv_connector: vllm"
@@ -74,6 +72,3 @@ class NodeImages:
 
     def _image(self, engine: Engine) -> str:
         return drivers.image_for(engine, self._node)
-
-    def _progress(self, text: str) -> None:
-        self._channel.send(Progress(text))

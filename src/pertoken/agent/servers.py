@@ -12,7 +12,8 @@ from pertoken import children, engines
 from pertoken.agent import messages as m
 from pertoken.agent.channel import Channel
 from pertoken.deploy.kv_store import BlockStore
-from pertoken.deploy.processes import Processes, reserve_ports
+from pertoken.deploy.ports import reserve_ports
+from pertoken.deploy.processes import Processes
 from pertoken.deploy.service import Service
 from pertoken.engines import logs
 from pertoken.errors import PertokenError, ServerError
@@ -133,7 +134,7 @@ class NodeServers:
                 folder,
                 observed,
                 channel.stop,
-                lambda *event: channel.send(m.Progress(*event)),
+                channel.progress,
                 barrier=lambda: _barrier(channel) if command.in_group else None,
                 sends_load=node < load_nodes,
                 conclude=partial(self._concluded, kv_store, channel.stop),
@@ -150,8 +151,8 @@ class NodeServers:
         replies = run_check(
             command.servers,
             command.suite,
-            lambda: channel.stop.is_set() or channel.lost,
-            lambda *event: channel.send(m.Progress(*event)),
+            channel.is_cancelled,
+            channel.progress,
         )
         # A dying server sends errors, which would pass for wrong answers.
         dead = self.processes.exited() or ({} if channel.lost else self._unresponsive(channel.stop))

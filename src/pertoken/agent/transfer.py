@@ -77,7 +77,7 @@ class FileTransfer:
             try:
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                self._channel.send(m.Progress("waiting for an earlier run's last trial to end"))
+                self._channel.progress("waiting for an earlier run's last trial to end")
             except OSError:
                 return None  # Some cluster file systems have no locks.
             if self._channel.stop.wait(_SEND_SECONDS) or self._channel.lost:

@@ -28,7 +28,7 @@ _PRINT_VERSION = "import sys, importlib.metadata as m; print(m.version(sys.argv[
 
 
 def facts(engine: Engine, node: Node) -> dict[str, str]:
-    """What cannot be found is left out. `study.setup` lists the keys."""
+    """The set-up's facts, without those that cannot be found. `study.setup` lists the keys."""
     found = {"model_files": _model_files(engine)}
     if node.runtime and not engine.simulated:
         digest = images.local_digest(node.runtime.name, engine.image)
@@ -48,7 +48,9 @@ def _installed(engine: Engine, node: Node) -> dict[str, str | None]:
     package = words[2].partition(".")[0] if is_module else Path(program).name
     package = engine.package if engine.package and not engine.libraries else package
     version = _package_version(program if is_module else _interpreter(program), package)
-    code = [*_named_code([*words[1:], *engine.deployment.args]), *[program] * (not version)]
+    code = list(_named_code([*words[1:], *engine.deployment.args]))
+    if not version:
+        code.append(program)
     # A script with an engine's name may only start the real program, which knows its version.
     if not version and engine.programs and _head(program).startswith("#!"):
         version = _version_from(program, "--version")
@@ -108,7 +110,7 @@ def _version_from(*command: str) -> str | None:
 
 @cache
 def _content(file: Path) -> str:
-    """It does not depend on the file's place or time, so that a copy is the same."""
+    """A hash of the file's content alone, so that a copy has the same one."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb") as source:

@@ -84,8 +84,8 @@ def _examine(
     if study and saved:
         raise InputError("give a study or saved evidence, not both")
     if study:
+        from pertoken.study.diagnosis import diagnose_hosts
         from pertoken.study.reader import read_study
-        from pertoken.study.serving import diagnose_hosts
 
         return diagnose_hosts(read_study(study))
     return [doctor.examine_saved(log, sysfs, outputs) if saved else doctor.examine()]

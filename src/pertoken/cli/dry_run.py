@@ -8,7 +8,7 @@ from pertoken import workloads
 from pertoken.deploy.service import Service
 from pertoken.results.names import load_label
 from pertoken.study import preview
-from pertoken.study.estimate import USUAL_PROBES
+from pertoken.study.durations import USUAL_PROBES
 from pertoken.study.preview import AssignmentPreview, HostPreview, ScenarioPreview
 from pertoken.units import duration_text, usd_text
 
@@ -46,8 +46,8 @@ def _deployment(shown: AssignmentPreview) -> Iterator[str]:
 
 def _scenario(preview: ScenarioPreview, starts: int) -> str:
     scenario, row = preview.scenario, preview.prediction
-    load = [f"search for the {scenario.search}" if scenario.search else load_label(scenario.load)]
-    load[0] += " in steady state" if scenario.load.steady else ""
+    sent = f"search for the {scenario.search}" if scenario.search else load_label(scenario.load)
+    load = [f"{sent} in steady state" if scenario.load.steady else sent]
     counts = {"starts": starts, "repeats": scenario.load.repeats}
     load += [f"{count} {name}" for name, count in counts.items() if count > 1]
     parts = [workloads.kind(scenario.workload).label, ", ".join(load)]
@@ -77,7 +77,8 @@ def _estimate(hosts: Sequence[HostPreview]) -> Iterator[str]:
         longest, usd = max(host.seconds for host in hosts), sum(host.usd or 0 for host in hosts)
         yield f"In parallel: {_amounts(longest, usd, any(host.unknown for host in hosts))}"
     if any(host.seconds for host in hosts):
-        renting = " It leaves out acquire and release." * any(host.acquired for host in hosts)
+        rents = any(host.acquired for host in hosts)
+        renting = " It leaves out acquire and release." if rents else ""
         yield (
             f"The estimate allows {preview.START_SECONDS} s for a start, "
             f"{preview.DOWNLOAD_MIB_PER_S} MiB/s for downloads and {USUAL_PROBES} runs "

@@ -107,3 +107,22 @@ ApiPrice = Annotated[
     ),
 ]
 JsonRows = Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")]
+
+StudyFile = Annotated[Path, typer.Argument(metavar="[STUDY]", help="The study file.")]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", "-o", help="The results folder. Default: results/NAME beside the study."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Measure finished trials again.")]
+MaxCost = Annotated[
+    str | None, typer.Option(metavar="USD", help="Stop once machine time has cost this.")
+]
+MaxTime = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Stop after this long, like 45m or 1h30m.")
+]
+Simulate = Annotated[
+    bool, typer.Option("--simulate", help="Rehearse on the simulator, on this machine.")
+]
+SpeedUp = Annotated[
+    float, typer.Option(min=0.001, max=1e6, help="How much faster a rehearsal runs.")
+]

@@ -23,6 +23,7 @@ def command(
     from pertoken.cli.output import note, print_error, shown
     from pertoken.errors import InputError, PertokenError
     from pertoken.importers import import_files
+    from pertoken.units import counted
 
     imported = import_files(files, output, gpu=gpu, gpu_count=gpu_count, model=model)
     for run in imported.runs:
@@ -33,7 +34,7 @@ def command(
         note(message)
     if not imported.runs:
         raise typer.Exit(InputError.exit_status)
-    runs = "1 run" if len(imported.runs) == 1 else f"{len(imported.runs)} runs"
+    runs = counted(len(imported.runs), "run")
     note(f"Imported {runs}. Next: pertoken report {shlex.quote(str(output))} --price GPU=USD")
     if imported.errors:
         raise typer.Exit(PertokenError.exit_status)

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pertoken.cli import flags
-from pertoken.cli import study_command as shared
 
 if TYPE_CHECKING:
     from pertoken.spec.study import Study
@@ -12,28 +11,32 @@ if TYPE_CHECKING:
 
 
 def command(
-    file: shared.StudyFile = Path("study.yaml"),
-    out: shared.Out = None,
+    context: typer.Context,
+    file: flags.StudyFile = Path("study.yaml"),
+    out: flags.Out = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show trials, commands and cost; start nothing.")
     ] = False,
-    force: shared.Force = False,
-    max_cost: shared.MaxCost = None,
-    max_time: shared.MaxTime = None,
-    simulate: shared.Simulate = False,
-    speed_up: shared.SpeedUp = 20,
+    force: flags.Force = False,
+    max_cost: flags.MaxCost = None,
+    max_time: flags.MaxTime = None,
+    simulate: flags.Simulate = False,
+    speed_up: flags.SpeedUp = 20,
     as_json: flags.JsonRows = False,
 ) -> None:
     """Deploy, load, store and report a study. Run again, it resumes."""
+    from pertoken.cli import study_command as shared
     from pertoken.cli.display import progress_display
     from pertoken.study.runner import default_results, run_study
 
     limits = shared.limits(max_cost, max_time)
-    study = shared.read(file, speed_up if simulate else None)
+    study = shared.read(
+        file, simulate, speed_up, speed_up_given=flags.is_given(context, "speed_up")
+    )
     results = out or default_results(study)
     if dry_run:
         return _dry_run(study, results, limits, force, as_json)
-    shared.note_prices(study)
+    shared.note_study_prices(study)
     with progress_display() as listener:
         outcome = run_study(study, results, listener, limits, force=force)
     sound = shared.show(outcome, results, as_json)
@@ -42,6 +45,7 @@ def command(
 
 def _dry_run(study: "Study", results: Path, limits: "Limits", force: bool, as_json: bool) -> None:
     from pertoken.cli import dry_run
+    from pertoken.cli import study_command as shared
     from pertoken.cli.display import progress_display
     from pertoken.cli.output import note, print_json, shown
     from pertoken.study import rental
@@ -49,7 +53,7 @@ def _dry_run(study: "Study", results: Path, limits: "Limits", force: bool, as_js
 
     with progress_display() as listener:
         hosts = preview(study, results, listener, force, limits)
-    shared.note_prices(study, hosts)
+    shared.note_study_prices(study, hosts)
     text = "\n".join([*rental.describe(study), *dry_run.lines(hosts)])
     if as_json:
         assignments = [assignment for host in hosts for assignment in host.assignments]

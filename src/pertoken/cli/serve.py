@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from pertoken.cli.study_command import StudyFile
+from pertoken.cli import flags
 
 
 def command(
-    file: StudyFile = Path("study.yaml"),
+    file: flags.StudyFile = Path("study.yaml"),
     deployment: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Which one, by its number in a dry run.")
     ] = None,
@@ -24,13 +24,11 @@ def command(
     from pertoken.cli.display import progress_display
     from pertoken.cli.output import note
     from pertoken.study.reader import read_study
-    from pertoken.study.rental import check_commands
     from pertoken.study.serving import serve, write_compose
 
     study = read_study(file)
     with progress_display() as listener:
         if compose is None:
-            check_commands(study)
             serve(study, listener, lambda url: print(url, flush=True), number=deployment, port=port)
         port = port or 8000
         written = write_compose(study, listener, compose, number=deployment, port=port)

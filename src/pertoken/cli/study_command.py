@@ -1,74 +1,51 @@
-"""What `run` and `tune` share: their options, reading the study, and showing the outcome."""
+"""What `run` and `tune` share: reading the study and its limits, and showing the outcome."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from pertoken import catalog, report
+from pertoken.cli import INTERRUPTED
+from pertoken.cli.output import note, out, print_error, print_json
+from pertoken.cli.report import note_prices
+from pertoken.deploy.placement import tally
 from pertoken.errors import InputError, PertokenError
+from pertoken.report.terminal import render
+from pertoken.results.loader import load_results
+from pertoken.spec.study import Study
+from pertoken.spec.values import parse_seconds
+from pertoken.store import RunFolder
+from pertoken.study.budget import Limits
+from pertoken.study.preview import HostPreview
+from pertoken.study.reader import read_study
+from pertoken.study.rehearsal import simulated
+from pertoken.study.runner import Outcome
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from pertoken.spec.study import Study
-    from pertoken.store import RunFolder
-    from pertoken.study.budget import Limits
-    from pertoken.study.preview import HostPreview
-    from pertoken.study.runner import Outcome
-
-StudyFile = Annotated[Path, typer.Argument(metavar="[STUDY]", help="The study file.")]
-Out = Annotated[
-    Path | None,
-    typer.Option("--out", "-o", help="The results folder. Default: results/NAME beside the study."),
-]
-Force = Annotated[bool, typer.Option("--force", help="Measure finished trials again.")]
-MaxCost = Annotated[
-    str | None, typer.Option(metavar="USD", help="Stop once machine time has cost this.")
-]
-MaxTime = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Stop after this long, like 45m or 1h30m.")
-]
-Simulate = Annotated[
-    bool, typer.Option("--simulate", help="Rehearse on the simulator, on this machine.")
-]
-SpeedUp = Annotated[
-    float, typer.Option(min=0.001, max=1e6, help="How much faster a rehearsal runs.")
-]
 PAGE = "report.html"
 
 
-def read(file: Path, speed_up: float | None) -> "Study":
-    """With a speed-up, it is the study's rehearsal on the simulator."""
-    from pertoken.cli.output import note
-    from pertoken.study.reader import read_study, simulated
-
+def read(file: Path, simulate: bool, speed_up: float, *, speed_up_given: bool) -> Study:
+    """The study, or with `simulate` its rehearsal on the simulator."""
     study = read_study(file)
-    if speed_up:
+    if simulate:
         hosts, study = study.hosts, simulated(study, speed_up)
         for name, host in hosts.items():
             if variables := ", ".join(host.env):
                 note(f'the simulator does not model the env of host "{name}": {variables}')
+    elif speed_up_given:
+        note("--speed-up has no effect without --simulate, so this is not a rehearsal.")
     return study
 
 
-def note_prices(study: "Study", previews: "Sequence[HostPreview]" = ()) -> None:
+def note_study_prices(study: Study, previews: Sequence[HostPreview] = ()) -> None:
     """Check the prices against the GPUs that a dry run found, or else the declared ones."""
-    from pertoken import catalog
-    from pertoken.cli import report
-    from pertoken.deploy.placement import tally
-
     kinds = {name: host.gpu and catalog.kind(host.gpu) for name, host in study.hosts.items()}
     for host in (host for host in previews if host.assignments):
         kinds[host.name] = tally(host.assignments[0].assignment.devices[0], 1)[0].kind
-    report.note_prices(study.report_settings, list(kinds.items()))
+    note_prices(study.report_settings, list(kinds.items()))
 
 
-def limits(usd: str | None, time: str | None) -> "Limits":
-    import re
-
-    from pertoken.spec.values import parse_seconds
-    from pertoken.study.budget import Limits
-
+def limits(usd: str | None, time: str | None) -> Limits:
     if usd is not None and not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", usd):
         raise InputError(f'--max-cost takes dollars, like 12.50, not "{usd}"')
     return Limits(
@@ -78,17 +55,12 @@ def limits(usd: str | None, time: str | None) -> "Limits":
 
 
 def show(
-    outcome: "Outcome", folder: Path, as_json: bool, tabled: "Sequence[RunFolder] | None" = None
+    outcome: Outcome, folder: Path, as_json: bool, tabled: Sequence[RunFolder] | None = None
 ) -> bool:
     """Print the rows and write the page. Returns whether every run is whole and valid.
 
     The terminal shows only the runs that are `tabled`, if those are given.
     """
-    from pertoken import report
-    from pertoken.cli.output import note, out, print_json
-    from pertoken.report.terminal import render
-    from pertoken.results.loader import load_results
-
     results = load_results(outcome.folders)
     if as_json:
         print_json(results.rows)
@@ -105,11 +77,8 @@ def show(
     return not results.skipped and all(row.valid for row in results.rows)
 
 
-def exit_status(outcome: "Outcome", *, sound: bool) -> int:
+def exit_status(outcome: Outcome, *, sound: bool) -> int:
     """Print what went wrong, last of all."""
-    from pertoken.cli import INTERRUPTED
-    from pertoken.cli.output import note, print_error
-
     for reason in outcome.errors:
         print_error(reason)
     if outcome.interrupted or outcome.errors:

@@ -96,8 +96,7 @@ def _volume(mount: Mount, service: Service) -> dict[str, Any]:
 
 
 def _reservation(container: Container) -> dict[str, Any]:
-    """GPUs are given by index, so that the file suits any similar machine. MIG needs a UUID."""
-    ids = [g.id if g.mig_profile or g.index is None else str(g.index) for g in container.gpus]
+    ids = [gpu.portable_id for gpu in container.gpus]
     device = {"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}
     return {"resources": {"reservations": {"devices": [device]}}}
 

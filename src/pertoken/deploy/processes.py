@@ -1,14 +1,12 @@
 """Runs one deployment's services as processes on this node."""
 
 import os
-import random
 import re
 import secrets
-import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from pertoken.deploy import images, reaper
@@ -16,13 +14,10 @@ from pertoken.deploy.reaper import ReaperTask
 from pertoken.deploy.reaper_link import ReaperLink
 from pertoken.deploy.service import Service
 from pertoken.engines import logs
-from pertoken.errors import HostError, ServerError
+from pertoken.errors import ServerError
 from pertoken.files import MIB, plain
-from pertoken.records.node import LOOPBACK
 from pertoken.redact import scrub
 
-# Below the range from which kernels pick the ports of outgoing connections.
-_PORTS = range(20_000, 32_000)
 # How much is kept of each end of a long log.
 _LOG_END_BYTES = MIB
 
@@ -113,28 +108,6 @@ class Processes:
 
     def _log_path(self, service: Service) -> Path:
         return self.folder / f"{service.name}.log"
-
-
-def reserve_ports(count: int, address: str, cleanup: ExitStack) -> tuple[int, ...]:
-    """Find free TCP ports that no other pertoken will take while a slow engine starts.
-
-    The UDP port of the same number serves as the lock, since it is freed when a process dies.
-    """
-    ports: list[int] = []
-    for port in random.sample(_PORTS, len(_PORTS)):
-        lock = socket.socket(type=socket.SOCK_DGRAM)
-        try:
-            lock.bind((LOOPBACK, port))
-            with socket.socket() as probe:
-                probe.bind((address, port))
-        except OSError:
-            lock.close()
-            continue
-        cleanup.enter_context(lock)
-        ports.append(port)
-        if len(ports) == count:
-            return tuple(ports)
-    raise HostError(f"cannot find {count} free ports on {address}")
 
 
 def read_log(path: Path) -> str:

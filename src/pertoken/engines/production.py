@@ -1,6 +1,7 @@
 """How an engine's settings differ between a measurement and production."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from pertoken.engines.args import flags, value_of, without
 from pertoken.engines.base import Engine
 from pertoken.engines.gguf import GgufEngine
+from pertoken.records.run import Run
 from pertoken.spec.deployment import Deployment
 
 # With these, an engine is as fast as with a real model, and its answers are nonsense.
@@ -18,8 +20,16 @@ _FORCED = re.compile(
 _RELEASE = re.compile(r"\d+\.\d+\.\d+(rc\d+)?(\.post\d+)?(?=$|[-+])|(?<!\w)b\d{4,}")
 
 
+def replica_command(run: Run) -> list[str]:
+    """The words that started the run's first replica, or none if they cannot be read."""
+    try:
+        return shlex.split(run.commands.get("replica-1", ""))
+    except ValueError:
+        return []
+
+
 def with_real_weights(deployment: Deployment) -> Deployment:
-    """Without `--load-format dummy`, however that is abbreviated."""
+    """Remove `--load-format dummy`, however that is abbreviated."""
     found = (flag for flag in flags(deployment.args) if flag.abbreviates("--load-format"))
     dummy = [flag.name for flag in found if flag.value.lower() == "dummy"]
     return replace(deployment, args=without(deployment.args, *dummy))
@@ -32,7 +42,7 @@ def forced_setting(deployment: Deployment) -> str | None:
 
 
 def with_fitted_flags(engine: Engine, command: Sequence[str]) -> Deployment:
-    """With the limit on sequences that pertoken added to the command, if it did."""
+    """The deployment with the limit on sequences that pertoken added to `command`, if any."""
     deployment, flag = engine.deployment, engine.sequences_flag
     if flag and (limit := value_of(command, flag)) and limit != engine.arg(flag):
         return replace(deployment, args=(*without(deployment.args, flag), flag, limit))
@@ -40,7 +50,7 @@ def with_fitted_flags(engine: Engine, command: Sequence[str]) -> Deployment:
 
 
 def with_revision(engine: Engine, revision: str) -> Deployment:
-    """Pinned to one commit of its model, if the engine can be."""
+    """The deployment pinned to one commit of its model, if the engine takes a revision."""
     if isinstance(engine, GgufEngine):
         return engine.deployment
     args = without(engine.deployment.args, "--revision", "--hf_revision")

@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pertoken
+from pertoken import children
 from pertoken.errors import HostError
 from pertoken.hosts import installer, ssh
 from pertoken.quality import harness
@@ -38,7 +39,7 @@ def install(host: Host, stop: threading.Event) -> None:
     if status == ssh.FAILED:
         raise HostError(ssh.explain(host, errors))
     if status:
-        cause = "it has no python3" if status == ssh.NOT_FOUND else ssh.last_lines(errors)
+        cause = "it has no python3" if status == ssh.NOT_FOUND else children.last_lines(errors)
         raise HostError(
             f"cannot install pertoken there: {cause}\n"
             "Fix that, or install it yourself and name its interpreter with python:"

@@ -17,6 +17,7 @@ from pertoken.progress import HostProgress
 from pertoken.records.run import Run
 from pertoken.spec.workload import Workload
 from pertoken.store import RunFolder
+from pertoken.units import counted
 
 _SHORTEST_QUEUE_NOTED = 2.0
 
@@ -93,7 +94,8 @@ class HostConnection:
         self.may_hold_runs = False
         self._ask(m.DeleteSpooled(), object)
         if kept:
-            self._progress.note(f"collected {kept} run that finished after the connection was lost")
+            runs = counted(kept, "run")
+            self._progress.note(f"collected {runs} that finished after the connection was lost")
 
     def _uploaded(self, workload: Workload) -> Workload:
         """The workload with its file on the host. Each version of a file is sent only once."""

@@ -134,7 +134,7 @@ class AgentLink:
         errors, status = self._end(), self._process.returncode
         if self._over_ssh and status == ssh.FAILED:
             return HostError(ssh.explain(self._over_ssh, errors))
-        stderr = ssh.last_lines(errors, 2)
+        stderr = children.last_lines(errors, 2)
         return AgentExitedError(f"{self._name} ended with status {status}{stderr and ': '}{stderr}")
 
     def _end(self) -> str:

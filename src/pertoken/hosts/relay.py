@@ -53,11 +53,11 @@ class Relay:
             return m.Opened([])
         allocating = slurm.allocated(
             spec,
-            progress=lambda text: channel.send(m.Progress(text)),
-            cancelled=lambda: channel.stop.is_set() or channel.lost,
+            progress=channel.progress,
+            cancelled=channel.is_cancelled,
         )
         allocation = self._cleanup.enter_context(allocating)
-        channel.send(m.Progress(f"starting agents in job {allocation.job}"))
+        channel.progress(f"starting agents in job {allocation.job}")
         end_step = partial(slurm.end_step, allocation.job)
         for node in allocation.nodes:
             argv = slurm.step(spec, allocation.job, node, [sys.executable, *AGENT])

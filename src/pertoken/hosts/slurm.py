@@ -17,9 +17,9 @@ from select import select
 from typing import IO, NamedTuple
 
 from pertoken import children, deadlines
+from pertoken.children import last_lines
 from pertoken.engines.args import value_of
 from pertoken.errors import HostError
-from pertoken.hosts.ssh import last_lines
 from pertoken.records.node import LOOPBACK
 from pertoken.spec.host import Slurm
 

@@ -12,9 +12,7 @@ from msgspec.structs import replace
 
 from pertoken import children, deadlines
 from pertoken.errors import HostError
-from pertoken.files import plain
 from pertoken.records.machine import Gpu
-from pertoken.redact import scrub
 from pertoken.spec.host import Host
 
 # Exit statuses: ssh's own, and a shell's for a program that is not there.
@@ -107,13 +105,7 @@ def explain(host: Host, errors: str) -> str:
         return f"its host key is not known yet; run `{by_hand}` once, and check the fingerprint"
     if refusal := re.search(r"Permission denied \(.*\)", errors):
         return f"{refusal[0]}; `{by_hand}` must work without a prompt, through ssh_key or ssh-add"
-    return f"the SSH connection failed: {last_lines(errors, 1) or 'it was closed'}"
-
-
-def last_lines(errors: str, lines: int = 4) -> str:
-    """The end of a program's errors. What comes before may be a banner or a profile's noise."""
-    stderr = [line.strip()[:300] for line in plain(errors).splitlines() if line.strip()]
-    return scrub("\n".join(stderr[-lines:]))
+    return f"the SSH connection failed: {children.last_lines(errors, 1) or 'it was closed'}"
 
 
 def _destination(host: Host) -> list[str]:

@@ -62,7 +62,7 @@ def could_hold(setup: Setup, demand: Demand) -> bool:
 
 
 def at_rate(setup: Setup, rate: float) -> Prediction:
-    return _checked(setup, rate).simulated(setup.query.demand(None, rate))
+    return _for_rate(setup, rate).simulated(setup.query.demand(None, rate))
 
 
 def simulated(setup: Setup, estimate: Demand) -> Prediction:
@@ -88,7 +88,7 @@ def _highest_rate(setup: Setup, rate: float, alone: Prediction) -> Prediction:
     limits, low, high = setup.query.report_settings.slo, None, None
     least = min(slo.judge(alone, limits).worst_ratio, 0.99)
     for tried in range(_MOST_PROBES):
-        ceiling = _checked(setup, rate).highest_rate()
+        ceiling = _for_rate(setup, rate).highest_rate()
         row = at_rate(setup, rate := _rounded(min(rate, ceiling)))
         risen = (slo.judge(row, limits).worst_ratio - least) / (1 - least)
         probe = _RateTried(rate, max(risen, 1e-6), row)
@@ -99,8 +99,11 @@ def _highest_rate(setup: Setup, rate: float, alone: Prediction) -> Prediction:
     return replace((low or probe).row, search="answer")
 
 
-def _checked(setup: Setup, rate: float) -> Setup:
-    """Preemption costs at most about the share that a request's mean length lacks of its last."""
+def _for_rate(setup: Setup, rate: float) -> Setup:
+    """The set-up with preemption simulated, if the rate is high enough for that to matter.
+
+    Preemption costs at most about the share by which a request's mean length is below its last.
+    """
     inputs, outputs = setup.query.input_tokens, setup.query.output_tokens
     safe = setup.highest_rate() * (inputs + outputs / 2) / (inputs + outputs) / _NARROW
     return setup.with_preemption if rate > safe else setup
@@ -119,7 +122,7 @@ def _next_rate(low: _RateTried | None, high: _RateTried | None, tried: int) -> f
 
 
 def _rounded(rate: float) -> float:
-    """Down to three digits, so that the rate shown is one that was tried."""
+    """Round down to three digits, so that the rate shown is one that was tried."""
     return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal(repr(rate)))
 
 

@@ -13,7 +13,7 @@ _SHARES = np.array([*PERCENTILES.values()]) / 100
 
 
 def figures(run: Simulation, replicas: int, demand: Demand) -> dict[str, Any]:
-    """For all replicas together. The one that was simulated stands for each of them."""
+    """The figures of all replicas together. The simulated one stands for each of them."""
     count, duration = demand.count, run.duration
     if demand.steady:
         count = len(run.sent) * replicas

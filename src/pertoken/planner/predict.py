@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from pertoken import workloads
 from pertoken.engines.vllm import Vllm
 from pertoken.files import GIB
+from pertoken.planner.closed_form import ClosedForm
 from pertoken.planner.constants import Constants, fitted
-from pertoken.planner.estimate import ClosedForm
 from pertoken.planner.figures import figures, totals
 from pertoken.planner.query import PlanQuery
 from pertoken.planner.replica import Replica
@@ -75,11 +75,8 @@ class Prediction(Row, frozen=True, kw_only=True):
     @property
     def rate_margins(self) -> tuple[float, float]:
         """The ends of its interval, as multiples of its throughput."""
-        low, high, usual = (
-            self.output_throughput_low,
-            self.output_throughput_high,
-            self.output_throughput,
-        )
+        low, high = self.output_throughput_low, self.output_throughput_high
+        usual = self.output_throughput
         return (low / usual, high / usual) if low and high and usual else (1, 1)
 
     @property
@@ -129,7 +126,7 @@ class Setup:
 
     @cached_property
     def with_preemption(self) -> "Setup":
-        """The closed form knows nothing of the work that a full KV cache makes an engine repeat."""
+        """The set-up with its capacity simulated, if a full KV cache makes it preempt requests."""
         if not self.closed_form.fills_kv_cache:
             return self
         users = math.ceil(_QUEUE * self.closed_form.most_users) * self.replicas
@@ -182,7 +179,7 @@ class Setup:
         return replace(row, meets_slo=self._meets_slo(row))
 
     def priced(self, row: Prediction) -> Prediction:
-        """With its fleet too, even if its load is not yet known to keep the SLO."""
+        """The row with its cost and fleet, even if its load is not yet known to keep the SLO."""
         bill, sizing = cost.bill_of(row, self.query.report_settings), self.query.sizing
         priced = cost.priced(row, self.query.report_settings, bill)
         assert isinstance(priced, Prediction)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from pertoken.planner.estimate import ClosedForm
+from pertoken.planner.closed_form import ClosedForm
 from pertoken.planner.scheduler import Generation, Scheduler
 from pertoken.planner.step import StepModel, Work
 from pertoken.results.request_table import Floats

@@ -123,21 +123,21 @@ def ask(
 
 
 def _answer(client: HttpClient, model: str, question: Question) -> Answer | None:
-    def generate(**changes: Any) -> _Output | None:
+    def generate(prompt: str | list[dict[str, Any]], **changes: Any) -> _Output | None:
         return _generate(client, model, replace(question, prompt=prompt, **changes))
 
     prompt = question.prompt
     for turn in question.turns:
-        if not (earlier := generate(max_tokens=_EARLIER_REPLY_TOKENS)):
+        if not (earlier := generate(prompt, max_tokens=_EARLIER_REPLY_TOKENS)):
             return None
         assert isinstance(prompt, list)
         reply = {"role": "assistant", "content": earlier.reply}
         prompt = [*prompt, reply, {"role": "user", "content": turn}]
-    output = generate()
+    output = generate(prompt)
     if isinstance(prompt, list):
         prompt = "\n".join(str(one.get("content")) for one in prompt if one["role"] != "assistant")
         if output is None and question.expected is None:  # A base model has no chat template.
-            output = generate()
+            output = generate(prompt)
     if output is None:
         return None
     positions = output.logprobs.positions() if output.logprobs else []

@@ -34,7 +34,7 @@ def program() -> list[str]:
 def evaluate(
     servers: ServerAccess, task: str, limit: int | None, cancelled: Callable[[], bool]
 ) -> Answers:
-    """A task file's own paths count from its folder."""
+    """Run one task. The paths in a task file are relative to that file's folder."""
     settings = {
         "model": servers.model,
         "base_url": f"{servers.urls[0]}/v1/completions",
@@ -70,7 +70,7 @@ def _cause(log: str) -> str:
 
 
 def _read(file: Path, task: str) -> Iterator[tuple[str, Answer]]:
-    """It has a line for each example and filter. The first metric from 0 to 1 is the score.
+    """Read a line for each example and filter. The first metric from 0 to 1 is the score.
 
     The tasks of a group have a file each, and are judged together.
     """

@@ -27,19 +27,15 @@ def check_file(results: Path, trial: Trial, deployment_key: str | None = None) -
 
 def read(file: Path, kind: type[Kind]) -> Kind:
     try:
-        return msgspec.json.decode(file.read_bytes(), type=kind)
-    except OSError as error:
-        raise StoreError(f"{file}: {error.strerror}") from None
+        with store.as_store_error(file):
+            return msgspec.json.decode(file.read_bytes(), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise StoreError(f"{file}: damaged: {error}") from None
 
 
 def write(file: Path, check: StoredCheck) -> None:
-    try:
-        with files.replacing(file, synced=True) as draft:
-            draft.write_bytes(msgspec.json.encode(redact.scrubbed(check)) + b"\n")
-    except OSError as error:
-        raise StoreError(f"{file}: {error.strerror}") from None
+    with store.as_store_error(file), files.replacing(file, synced=True) as draft:
+        draft.write_bytes(msgspec.json.encode(redact.scrubbed(check)) + b"\n")
 
 
 def baselines(results: Path) -> Iterator[tuple[Path, CheckHeader]]:

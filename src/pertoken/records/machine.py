@@ -33,6 +33,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
     def card(self) -> str:
         return self.parent or self.id
 
+    @property
+    def portable_id(self) -> str:
+        """Its index, since a UUID holds on one machine only. A MIG slice has only its UUID."""
+        return self.id if self.mig_profile or self.index is None else str(self.index)
+
 
 class GpuHealth(Struct, frozen=True, kw_only=True):
     """What the driver says of one GPU's state. The texts are those of nvidia-smi."""

@@ -62,7 +62,7 @@ def rounded_rate(rate: float) -> float:
 def search(
     measure: Callable[[float, int], Probe | None], start: float, levels: Levels
 ) -> list[Probe]:
-    """`measure` pools so many runs at a level. It ends the search by returning None."""
+    """`measure(level, runs)` pools that many runs at a level, or returns None to stop."""
     probes: dict[float, Probe] = {}
     level: float | None = levels.nearest(start)
     for _ in range(MOST_RUNS):
@@ -171,11 +171,8 @@ def _around_knee(probes: Sequence[Probe]) -> list[float]:
     at = passing.index(knee)
     if at == 0:
         return candidates if knee.alone else [knee.level / 4, *candidates]
-    return (
-        [*candidates, peak]
-        if knee.level > _WIDE * (peak := _possible_peak(passing, at - 1)[1])
-        else candidates
-    )
+    _, below = _possible_peak(passing, at - 1)
+    return [*candidates, below] if knee.level > _WIDE * below else candidates
 
 
 def _possible_peak(probes: Sequence[Probe], at: int) -> tuple[float, float]:

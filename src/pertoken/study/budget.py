@@ -51,8 +51,10 @@ class Budget:
         self.reached: str | None = None
 
     def note_late_checks(self, hosts: list[HostSession]) -> None:
-        """Call this before any host waits in a queue."""
-        for host in hosts if self._limits.usd is not None else ():
+        """Warn, before any host waits in a queue, of those whose price is not known until then."""
+        if self._limits.usd is None:
+            return
+        for host in hosts:
             if host.backend.queued and not _declared_bill(host.study, host.name):
                 host.progress.note("it declares no gpu, so its price is checked after its queue")
 
@@ -62,7 +64,7 @@ class Budget:
             _require_prices({host.name: _bill(host) for host in hosts if host.assignments})
 
     def look_up_price(self, host: HostSession) -> None:
-        """By the host's GPUs, or else the declared ones. Under --max-cost, it must have one."""
+        """Price the host by its GPUs, or else the declared ones. --max-cost needs a price."""
         if bill := _bill(host) if host.assignments else _declared_bill(host.study, host.name):
             self._hourly[host.name] = bill.usd_per_hour
             if bill.usd_per_hour is None and self._limits.usd is not None:
@@ -81,7 +83,7 @@ class Budget:
             pool.stop.set()
 
     def seconds_left(self) -> float:
-        """Until a limit is reached, if all hosts go on being billed."""
+        """The time until a limit is reached, if all hosts go on being billed."""
         limits, hourly = self._limits, sum(filter(None, self._hourly.values()))
         left = (limits.seconds or math.inf) - (time.monotonic() - self._began)
         if limits.usd and hourly:

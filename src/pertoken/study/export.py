@@ -93,8 +93,9 @@ def as_kubernetes(choice: ChosenRun, overrides: Overrides, claim: str | None) ->
     made = kubernetes.manifests(one.deployment, one.node, one.devices, choice.copies, claim)
     name, notes = made.name, [*_standing(choice), *one.notes]
     if made.pods > 1:
+        copies = f", for {choice.copies:,} copies" if choice.copies > 1 else ""
         notes.append(
-            f"It has {made.pods:,} pods{f', for {choice.copies:,} copies' * (choice.copies > 1)}. "
+            f"It has {made.pods:,} pods{copies}. "
             "A Service spreads connections at random, not by load or session, so check the "
             "latency with `pertoken bench`."
         )

@@ -91,7 +91,7 @@ def replicas(deployment: Deployment, devices: Devices, config: Config) -> list[R
     if engine.uses_float32 and shape.quantization.name == "none":
         # The planner counts two bytes for a value, so its weights and its cache are taken again.
         doubled = (one.weight_bytes + one.sequence_bytes(one.max_model_len) for one in found)
-        return [_given(one, -size) for one, size in zip(found, doubled, strict=True)]
+        return [_with_more_memory(one, -size) for one, size in zip(found, doubled, strict=True)]
     return found
 
 
@@ -110,7 +110,7 @@ def shape_of(engine: Engine, config: Config) -> Shape:
 
 
 def _with_real_memory(gpu: Gpu) -> GpuModel:
-    """Its memory is all that a fit needs, so a detected GPU need not be in the catalogue."""
+    """The GPU with its detected memory. A fit needs no more, so the catalogue may lack it."""
     if not gpu.memory_mib:
         if listed := catalog.find(gpu.kind):
             return listed
@@ -165,21 +165,21 @@ def _margin(replica: Replica) -> float:
 
 
 def _has_room(replica: Replica) -> bool:
-    return not _given(replica, -_margin(replica)).missing_bytes
+    return not _with_more_memory(replica, -_margin(replica)).missing_bytes
 
 
 def _is_safe(replica: Replica) -> bool:
-    return not _given(replica, -_margin(replica)).obstacle
+    return not _with_more_memory(replica, -_margin(replica)).obstacle
 
 
 def _at_best(replica: Replica, pinned: bool) -> Replica:
-    """Without CUDA graphs, and with all the memory, which newer releases take by default."""
+    """The most hopeful replica: no CUDA graphs, and all the memory, as newer releases take."""
     if not (pinned or replica.options.gpu_memory_utilization or replica.sharing > 1):
         replica = _with_options(replica, gpu_memory_utilization=1)
-    return _given(replica, _margin(replica) + replica.graph_bytes)
+    return _with_more_memory(replica, _margin(replica) + replica.graph_bytes)
 
 
-def _given(replica: Replica, size: float) -> Replica:
+def _with_more_memory(replica: Replica, size: float) -> Replica:
     """The replica on a GPU that leaves it about this many more bytes."""
     share = replica.options.gpu_memory_utilization or _USUAL_SHARE / replica.sharing
     gpu = replace(replica.gpu, memory_mib=replica.gpu.memory_mib + size / share / MIB)
@@ -196,7 +196,8 @@ def _remedy(replica: Replica) -> str:
 
 
 def _remedies(replica: Replica) -> Iterator[str]:
-    length = 1 << (replica.max_model_len - 1).bit_length() - 1
+    # The largest power of two below its length.
+    length = 1 << ((replica.max_model_len - 1).bit_length() - 1)
     while length >= _USEFUL_LENGTH and not _is_safe(_with_options(replica, max_model_len=length)):
         length //= 2
     if length >= _USEFUL_LENGTH:

@@ -35,7 +35,7 @@ def problem_of(host: HostSession, assignment: Assignment) -> str | None:
 
 
 def next_model(host: HostSession, current: Assignment, runs: StudyRuns) -> Deployment | None:
-    """The next deployment with work left whose model is another one from the hub."""
+    """The next deployment that has work left and needs a different model from the hub."""
     later = dropwhile(lambda one: one.deployment != current.deployment, host.assignments)
     for assignment in later:
         engine = engines.of(assignment.deployment)

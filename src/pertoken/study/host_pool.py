@@ -64,7 +64,7 @@ class HostPool:
         self._check_fits()
 
     def open_late(self, host: HostSession) -> None:
-        """The other hosts are working by now, so a mistake that shows here must not stop them."""
+        """Open a host while the others work. A mistake that shows here must not stop them."""
         try:
             host.open()
         except InputError as error:
@@ -140,7 +140,9 @@ class HostPool:
 
     def _check_fits(self) -> None:
         """A deployment is skipped on a host that is too small, and refused if all of them are."""
-        for at, experiment in enumerate(() if self.stop.is_set() else self.study.experiments):
+        if self.stop.is_set():
+            return
+        for at, experiment in enumerate(self.study.experiments):
             asked = [host for host in self.hosts if host.name in experiment.hosts]
             small = [host for host in asked if isinstance(host.fits.get(at), DoesNotFit)]
             if small == asked:

@@ -63,9 +63,12 @@ class HostSession:
 
     @property
     def billed_seconds(self) -> float:
-        allocated = self._connection.allocated_at if self._connection else None
-        began = allocated if self.backend.queued else self._created
-        began = self.rental.began if self.spec.acquire else began
+        if self.spec.acquire:
+            began = self.rental.began
+        elif self.backend.queued:
+            began = self._connection.allocated_at if self._connection else None
+        else:
+            began = self._created
         return (self._closed or time.monotonic()) - began if began else 0.0
 
     def rent(self) -> None:

@@ -1,6 +1,6 @@
 """A running load's recent throughput and latency, for the display.
 
-They are read from the run's records as those come home, so the load generator does no work for it.
+They are read from the run's records as those arrive, so the load generator does no work for it.
 """
 
 from collections import deque

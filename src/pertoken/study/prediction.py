@@ -1,7 +1,6 @@
 """What the planner expects of a study's deployments."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -58,19 +57,6 @@ def layouts(
     ]
 
 
-def predicted(
-    deployment: Deployment,
-    scenario: Scenario,
-    devices: Devices,
-    config: Config,
-    settings: ReportSettings,
-) -> Prediction | None:
-    """The prediction for this load, or None if the planner cannot make one."""
-    with suppress(InputError):
-        return predict(deployment, scenario, devices, config, settings)
-    return None
-
-
 def predict(
     deployment: Deployment,
     scenario: Scenario,
@@ -78,7 +64,7 @@ def predict(
     config: Config,
     settings: ReportSettings,
 ) -> Prediction:
-    """Like `predicted`, but an InputError says why there is none."""
+    """The row that the planner expects of this load. An InputError says why it has none."""
     return replace(plan(query_of(deployment, scenario, devices, config, settings))[0], verdict=None)
 
 

@@ -14,7 +14,7 @@ from pertoken.progress import ProgressListener
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.study import Scenario, Study
-from pertoken.study import estimate, host_checks, prediction
+from pertoken.study import durations, host_checks
 from pertoken.study.budget import NO_LIMITS, Budget, Limits, usd_per_hour
 from pertoken.study.host_pool import HostPool
 from pertoken.study.host_session import HostSession
@@ -109,11 +109,9 @@ def _scenario(
         finished = sum(bool(runs.usable(trial)) for trial in trials)
     left, row = len(trials) - finished, None
     try:
-        row = prediction.predict(
-            assignment.deployment, scenario, assignment.devices, assignment.config, settings
-        )
-        speed = estimate.Speed.of(row)
-        seconds = left and estimate.seconds(assignment, scenario, left, speed, settings.slo)
+        row = assignment.predict(scenario, settings)
+        speed = durations.Speed.of(row)
+        seconds = left and durations.seconds(assignment, scenario, left, speed, settings.slo)
     except InputError as error:
         least = left * _least_seconds(scenario)
         return ScenarioPreview(scenario, finished, row, least, str(error) if left else None)
@@ -123,7 +121,7 @@ def _scenario(
 def _least_seconds(scenario: Scenario) -> float:
     try:
         requests = workloads.request_count(scenario.workload, scenario.load)
-        return estimate.sending_seconds(scenario, requests or scenario.load.requests) or 0
+        return durations.sending_seconds(scenario, requests or scenario.load.requests) or 0
     except InputError:
         return 0
 

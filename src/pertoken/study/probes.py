@@ -28,12 +28,12 @@ def probe_plan(load: Load, limits: Mapping[str, float]) -> SteadyPlan:
 
 
 def closed_plan(limits: Mapping[str, float]) -> SteadyPlan:
-    """A closed-loop probe of a search for a rate is short, since it can never be the answer."""
+    """The plan of a rate search's closed-loop probe: short, since it is never the answer."""
     return replace(probe_plan(Load(), limits), lifetimes=1, samples=100, max_seconds=20)
 
 
 def poisson_plan(limits: Mapping[str, float], users: int, variation: float) -> SteadyPlan:
-    """Requests of varied lengths make a P99 noisier, so there are up to twice as many."""
+    """A Poisson probe's plan. Varied lengths make a P99 noisier, so it gets more samples."""
     samples = round(_MORE_SAMPLES * samples_needed(limits) * min(1 + 2 * variation**2, 2))
     plan = probe_plan(Load(), limits)
     return replace(plan, lifetimes=8, samples=samples, max_seconds=600, users=users)

@@ -21,7 +21,7 @@ class QualityCheck:
         self.file = stored.check_file(results, self._trial)
         self._baseline = store.deployment_key(self._plan.baseline.deployment)
         # A later entry of the study may settle to the same deployment as the baseline.
-        old = self._stored()
+        self._stored = old = _read(self.file)
         was_baseline = bool(old and old.is_baseline and old.baseline == self._baseline)
         self.is_baseline = was_baseline or self._plan.is_baseline(self._trial.deployment)
 
@@ -36,30 +36,32 @@ class QualityCheck:
     @property
     def is_finished(self) -> bool:
         """Whether the stored answers are all that this study asks for."""
-        check = self._stored()
+        check = self._stored
         if not check or check.replies.error or check.suite != self._plan.suite_key:
             return False
         return bool(check.replies.again or not (self.is_baseline and check.replies.answers))
 
     def keep(self, replies: Replies) -> None:
-        """A check that failed replaces none that got further, which may have found a fault."""
-        old = self._stored()
+        """Store the replies, unless they end in an error and the stored check got further."""
+        old = self._stored
         further = old and (not old.replies.error or len(old.replies.answers) > len(replies.answers))
         if not (replies.error and further):
             date = datetime.now(UTC).isoformat(timespec="seconds")
-            self._replace(old, self._record(replies, date, self._plan.suite_key))
+            self._replace(self._record(replies, date, self._plan.suite_key))
 
     def update(self) -> None:
         """Store this study's baseline and tolerance with the answers of an earlier one."""
-        if old := self._stored():
-            self._replace(old, self._record(old.replies, old.date, old.suite))
+        if old := self._stored:
+            self._replace(self._record(old.replies, old.date, old.suite))
 
-    def _replace(self, old: StoredCheck | None, new: StoredCheck) -> None:
+    def _replace(self, new: StoredCheck) -> None:
         """A former baseline is kept, since variants that left the study are still judged by it."""
+        old = self._stored
         if old and old.is_baseline and (new.baseline, new.suite) != (old.baseline, old.suite):
             stored.write(self.file.with_stem(f"{self.file.stem}_{old.baseline}_{old.suite}"), old)
         if new != old:
             stored.write(self.file, new)
+            self._stored = new
 
     def _record(self, replies: Replies, date: str, suite: str) -> StoredCheck:
         return StoredCheck(
@@ -72,8 +74,9 @@ class QualityCheck:
             replies=replies,
         )
 
-    def _stored(self) -> StoredCheck | None:
-        try:
-            return stored.read(self.file, StoredCheck)
-        except StoreError:
-            return None
+
+def _read(file: Path) -> StoredCheck | None:
+    try:
+        return stored.read(file, StoredCheck)
+    except StoreError:
+        return None

@@ -94,7 +94,7 @@ class ThroughputCurve:
         return min(max(math.log(most / fewer) / max(gain, 0.01) - 1, 0.2), 1.5)
 
     def throughput(self, users: float) -> float:
-        """In output tokens a second."""
+        """The output tokens a second with this many users."""
         return float(self._rates(users)[-1]) * self._tokens
 
     def users_at(self, rate: float) -> int:
@@ -117,7 +117,7 @@ class ThroughputCurve:
         return low
 
     def _rates(self, most_users: float) -> Floats:
-        """For 1, 2, 3 and so on users. Outside the probes, the nearest two are extended."""
+        """The rate for 1, 2, 3 and so on users. Beyond the probes, it is extrapolated."""
         users = np.arange(1, math.floor(most_users) + 1)
         levels, seconds = [0.0, *self._users], [self._lifetimes[0] / 2, *self._lifetimes]
         if len(levels) > 2:
@@ -163,8 +163,10 @@ def _next_users(probes: Sequence[Probe], ceiling: int, tail: float) -> int | Non
     if low is None:
         assert high
         factor = min(max(0.9 / high.slo_ratio, 1 / 4 if len(probes) > 1 else 1 / 2), 0.7)
-        last = len(probes) == MOST_CLOSED_PROBES - 1
-        return None if high.level == 1 else 1 if last else max(1, math.floor(high.level * factor))
+        if high.level == 1:
+            return None
+        is_last = len(probes) == MOST_CLOSED_PROBES - 1
+        return 1 if is_last else max(1, math.floor(high.level * factor))
     curve, only_one = ThroughputCurve(probes), low is probes[0]
 
     def gain(users: float) -> float:

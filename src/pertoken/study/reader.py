@@ -12,7 +12,6 @@ from pertoken.deploy import kv_cache, placement
 from pertoken.engines import variants
 from pertoken.engines.simulator import Simulator
 from pertoken.errors import InputError, did_you_mean
-from pertoken.hosts.backends import BACKENDS
 from pertoken.redact import without_secrets
 from pertoken.results import grouped
 from pertoken.spec import axes
@@ -32,7 +31,7 @@ from pertoken.spec.study import (
     Study,
 )
 from pertoken.spec.workload import Workload
-from pertoken.study import engine_flags, server_benchmark
+from pertoken.study import engine_flags, rehearsal, server_benchmark
 
 _TWINS = "trials that differ only in {} are measured once"
 _SEARCHED: tuple[Searched, ...] = ("concurrency", "rate")
@@ -154,7 +153,7 @@ def _experiments(
             workloads.kind(scenario.workload).check(deployment.max_model_len)
         if isinstance(engines.of(deployment), Simulator):
             with workload.located():
-                _check_simulated(scenario)
+                rehearsal.check_modelled(scenario)
         with keys.get("kv_cache", entry).located():
             kv_cache.check(deployment, scenario.workload)
     return [
@@ -265,30 +264,3 @@ def _with(node: YamlNode, keys: dict[str, YamlNode]) -> YamlNode:
 def _trial_count(experiment: Experiment) -> int:
     repeats = sum(scenario.load.repeats for scenario in experiment.scenarios)
     return len(experiment.hosts) * experiment.deployment.starts * repeats
-
-
-def _check_simulated(scenario: Scenario) -> None:
-    if lacking := workloads.kind(scenario.workload).not_modelled:
-        raise InputError(
-            f"the simulator has no model of {lacking}, so its figures would leave them out; "
-            "measure this workload on a real engine"
-        )
-
-
-def simulated(study: Study, speed_up: float) -> Study:
-    """The same study with every host and engine simulated on this machine."""
-    Simulator.check_speed_up(speed_up)
-    for name, host in study.hosts.items():
-        if not host.gpu and BACKENDS[host.kind].remote:
-            raise InputError(f'to simulate host "{name}", declare its gpu and gpu_count')
-    for experiment in study.experiments:
-        for scenario in experiment.scenarios:
-            _check_simulated(scenario)
-    hosts = {
-        name: Host(gpu=host.gpu, gpu_count=host.gpu_count) for name, host in study.hosts.items()
-    }
-    experiments = tuple(
-        replace(one, deployment=Simulator.standing_in_for(engines.of(one.deployment), speed_up))
-        for one in study.experiments
-    )
-    return replace(study, name=f"{study.name}-simulated", hosts=hosts, experiments=experiments)

@@ -117,7 +117,7 @@ class Rental:
                 raise HostError(f"its acquire command {error}") from None
 
     def collect_before_release(self, results: Path | None) -> None:
-        """None says that the host holds no run that is not home."""
+        """Have the host's runs copied to `results` first. None means that none is left there."""
         self._collects = results is not None
         if self._reaper:
             folder = str(results.absolute()) if results else ""
@@ -126,8 +126,11 @@ class Rental:
     def end(self) -> None:
         if self._reaper is None:
             return
-        first = f"collecting its runs, for up to {duration_text(COLLECT_SECONDS)}, and then "
-        self._progress.phase(f"{first * self._collects}releasing the machine")
+        text = "releasing the machine"
+        if self._collects:
+            longest = duration_text(COLLECT_SECONDS)
+            text = f"collecting its runs, for up to {longest}, and then {text}"
+        self._progress.phase(text)
         limit = COLLECT_SECONDS + RELEASE_SECONDS + _SPARE_SECONDS
         with self._files, self._reaper.finished(limit):
             # This only reads the outcome, unless the reaper failed.
@@ -156,7 +159,7 @@ class Rental:
         self._progress.phase(f"acquiring the machine{line and ': '}{line}")
 
     def _lock_reminder(self) -> int:
-        """An earlier study's release would otherwise end the machine in the middle of this one."""
+        """Wait for the reminder's lock, or an earlier study could release the machine mid-run."""
         while True:
             with ExitStack() as attempt:
                 try:

@@ -19,10 +19,10 @@ from subprocess import DEVNULL, Popen
 import msgspec
 
 from pertoken import children, deadlines, redact
+from pertoken.children import last_lines
 from pertoken.deploy import reaper
 from pertoken.errors import HostError
 from pertoken.hosts.backends import BACKENDS
-from pertoken.hosts.ssh import last_lines
 from pertoken.progress import HostProgress, ProgressListener
 from pertoken.spec.host import Host
 from pertoken.study.stored_runs import StudyRuns

@@ -1,9 +1,7 @@
 """Rebuilds a stored run's deployment as production should start it, and says what differs."""
 
 import re
-import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,9 +41,7 @@ class Restored:
                 f"pertoken did not start the servers of {run.id}, so it knows neither their image "
                 "nor their flags; measure that set-up with `pertoken run`, and export the result"
             )
-        self._run, self._command = run, list[str]()
-        with suppress(ValueError):
-            self._command = shlex.split(run.commands.get("replica-1", ""))
+        self._run, self._command = run, production.replica_command(run)
         self.notes: list[str] = []
         self.node, self.devices = Node(machine=run.machines[0]), _devices(run)
         self.deployment = self._as_started()
@@ -98,7 +94,8 @@ class Restored:
         elif file := production.gguf_file(engine, self._command):
             # The files of the hub's cache are links to other places in it.
             cache, inside, _ = file.partition("/models--")
-            self.node = replace(self.node, model_path=file, mounts=(Mount(cache),) * bool(inside))
+            own = (Mount(cache),) if inside else ()
+            self.node = replace(self.node, model_path=file, mounts=own)
         elif self._run.model.revision:
             self.deployment = production.with_revision(engine, self._run.model.revision)
         elif engine.repository and not (given or model.startswith("/")):
@@ -208,7 +205,10 @@ def _devices(run: Run) -> Devices:
         gpus = [Gpu(id=str(at), name=used.kind or UNKNOWN_GPU) for at in range(count)]
         each = max(count, sum(kind.count or 0 for kind in run.trial.gpus)) // nodes
     # A node holds whole replicas, or else an equal part of one.
-    each = each - each % size or max(part for part in range(1, max(each, 1) + 1) if not size % part)
+    if each >= size:
+        each -= each % size
+    else:
+        each = max(part for part in range(1, max(each, 1) + 1) if size % part == 0)
     gpus = [replace(gpu, index=at % each) for at, gpu in enumerate(gpus[:count])]
     return [tuple(gpus[at : at + each]) for at in range(0, count, each)]
 

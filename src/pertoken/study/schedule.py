@@ -15,6 +15,7 @@ from pertoken.deploy.nginx import PeakLoad
 from pertoken.deploy.placement import Devices
 from pertoken.deploy.plan import plan
 from pertoken.errors import InputError
+from pertoken.planner.predict import Prediction
 from pertoken.records.node import Node
 from pertoken.results import grouped
 from pertoken.spec.deployment import Deployment, with_details
@@ -60,7 +61,7 @@ class Assignment(NamedTuple):
 
     @property
     def misfit(self) -> bool:
-        """Whether its problem is only a prediction."""
+        """Whether its only problem is the planner's prediction that it will not fit."""
         return self.refusal is not None and self.problem == self.refusal
 
     @property
@@ -82,6 +83,17 @@ class Assignment(NamedTuple):
             start=start,
             setup=self.setup,
         )
+
+    def predict(self, scenario: Scenario, settings: ReportSettings) -> Prediction:
+        """Raises InputError where the planner has no model of it."""
+        return prediction.predict(self.deployment, scenario, self.devices, self.config, settings)
+
+    def predict_if_possible(
+        self, scenario: Scenario, settings: ReportSettings
+    ) -> Prediction | None:
+        with suppress(InputError):
+            return self.predict(scenario, settings)
+        return None
 
     @property
     def trials(self) -> list[Trial]:
@@ -124,13 +136,16 @@ def assign(
     asked, host = experiment.deployment, study.hosts[name]
     devices = placement.devices(host, nodes, simulated=engines.of(asked).simulated)
     facts = setup.host_facts(host) | preflight.setup
-    scenarios, config = experiment.scenarios, preflight.config
-    assignment = Assignment(name, host, asked, scenarios, devices, config, preflight.problem, facts)
-    assignment = assignment._replace(variant=experiment.variant)
-    if experiment.search_layout and not (preflight.problem and config is None):
+    scenarios, config, problem = experiment.scenarios, preflight.config, preflight.problem
+    assignment = Assignment(
+        name, host, asked, scenarios, devices, config, problem, facts, variant=experiment.variant
+    )
+    if experiment.search_layout and not (problem and config is None):
         found = _searched(assignment, nodes, study.report_settings, has_started)
+    elif experiment.grow_to_fit:
+        found = [_grown(assignment, nodes)]
     else:
-        found = [(_grown if experiment.grow_to_fit else settled)(assignment, nodes)]
+        found = [settled(assignment, nodes)]
     quality = plan_for(study, experiment, found[0].stated, nodes[0], has_gpus=any(devices))
     return [one._replace(quality=quality) for one in found]
 
@@ -146,7 +161,7 @@ def merged(found: Sequence[Assignment]) -> list[Assignment]:
 
 
 def for_serving(assignment: Assignment) -> Assignment:
-    """With the longest max_model_len that fits, since real traffic is not the study's workload."""
+    """Give it the longest max_model_len that fits, since real requests may have any length."""
     return _fitted(assignment, serve=True)
 
 
@@ -182,7 +197,7 @@ def _searched(
 
 
 def _grown(assignment: Assignment, nodes: list[Node]) -> Assignment:
-    """With the least tensor parallel size that fits, if there is one."""
+    """Settle it at the least tensor parallel size that fits, if there is one."""
     smallest = settled(assignment, nodes)
     for size in fit.TENSOR_SIZES if smallest.misfit else ():
         deployment = replace(assignment.deployment, tensor_parallel=size)
@@ -193,7 +208,7 @@ def _grown(assignment: Assignment, nodes: list[Node]) -> Assignment:
 
 
 def settled(assignment: Assignment, nodes: list[Node]) -> Assignment:
-    """With its replicas counted and its fit checked. Raises InputError if it cannot be planned."""
+    """Count its replicas and check its fit. Raises InputError if it cannot be planned."""
     asked, devices = assignment.deployment, assignment.devices
     counted = replace(asked, replicas=len(placement.place(asked, devices)))
     one = _fitted(assignment._replace(deployment=counted))

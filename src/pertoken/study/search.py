@@ -19,7 +19,7 @@ from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.study import Scenario, Searched
 from pertoken.spec.trial import Trial
 from pertoken.store import RunFolder
-from pertoken.study import bracket_search, prediction
+from pertoken.study import bracket_search
 from pertoken.study.bracket_search import Levels, Probe, rounded_rate
 from pertoken.study.probes import closed_plan, poisson_plan, probe_of, probe_plan, untrusted
 from pertoken.study.rate_search import search_rate
@@ -110,7 +110,7 @@ class Search:
         return next(filter(None, (each.judge(self._limits).missed for each in pooled)), "")
 
     def _lower(self, load: Load) -> Load | None:
-        """Whole runs need no lower load, since all the probes of their search compete."""
+        """The next load down. A search of whole runs needs none, as all its probes are ranked."""
         if not load.steady:
             return None
         if self._facts.goal == "rate" and load.rate:
@@ -249,10 +249,8 @@ class Search:
         return replace(trial, probe=load.steady)
 
     def _start(self, key: Searched) -> float:
-        assignment, scenario = self._assignment, replace(self._scenario, search=key)
-        row = prediction.predicted(
-            assignment.deployment, scenario, assignment.devices, assignment.config, self._settings
-        )
+        scenario = replace(self._scenario, search=key)
+        row = self._assignment.predict_if_possible(scenario, self._settings)
         level = row and (row.request_throughput if key == "rate" else row.max_concurrency)
         return level or _BLIND_START[key]
 

@@ -1,4 +1,4 @@
-"""The other commands that use a study's hosts: `serve`, `serve --compose` and `doctor`."""
+"""`serve`: keeps one of a study's deployments up, or writes it as a Compose file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,15 +7,13 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from pertoken import engines
-from pertoken.agent.messages import Diagnose
 from pertoken.deploy import compose, mounts
 from pertoken.deploy.plan import ServicePlan
-from pertoken.doctor import HostReport
 from pertoken.errors import HostError, InputError, ServerError
 from pertoken.progress import ProgressListener
 from pertoken.records.node import container_env
 from pertoken.spec.study import Study
-from pertoken.study import host_checks, schedule
+from pertoken.study import host_checks, rental, schedule
 from pertoken.study.export import write_files
 from pertoken.study.host_pool import HostPool
 from pertoken.study.host_session import HostSession
@@ -57,6 +55,8 @@ def serve(
             listener.note(f"Prompts go first to {url}")
         show_url("\n".join(started.urls))
 
+    study = _without_quality(study)
+    rental.check_commands(study)
     # An earlier study may have left a finished run on a host that this one releases.
     with HostPool(study, listener, results=default_results(study)) as pool:
         pool.preview()
@@ -89,7 +89,7 @@ def write_compose(
     study: Study, listener: ProgressListener, folder: Path, *, number: int | None, port: int
 ) -> list[Path]:
     """Write the files with which Compose brings one deployment up. Nothing is started."""
-    with HostPool(study, listener) as pool:
+    with HostPool(_without_quality(study), listener) as pool:
         pool.preview()
     host, assignment = choose(pool, number)
     assignment = schedule.for_serving(assignment)
@@ -110,24 +110,9 @@ def write_compose(
     return written
 
 
-def diagnose_hosts(study: Study) -> list[HostReport]:
-    """One report for each node. For a host that cannot be reached, it holds only the error."""
-    found: dict[str, list[HostReport]] = {}
-
-    def diagnose(host: HostSession) -> None:
-        host.connect().allocate()
-        nodes = host.connect().ask_all(Diagnose(), HostReport)
-        found[host.name] = [
-            replace(node, host=f"{host.name}/{node.host}" if host.backend.queued else host.name)
-            for node in nodes
-        ]
-
-    with HostPool(study, ProgressListener()) as pool:
-        pool.finish(diagnose)
-    if pool.interrupted:
-        raise KeyboardInterrupt
-    found |= {name: [HostReport(host=name, error=why)] for name, why in pool.failures.items()}
-    return [report for host in pool.hosts for report in found[host.name]]
+def _without_quality(study: Study) -> Study:
+    """Serving checks no answers, so it needs neither lm-eval nor the file of questions."""
+    return replace(study, quality=None)
 
 
 def _on_actual_gpus(host: HostSession, previewed: Assignment) -> Assignment:

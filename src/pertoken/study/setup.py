@@ -22,7 +22,7 @@ FACTS = {
 
 
 def host_facts(host: Host) -> dict[str, str]:
-    """They are hashed, so that a stored run tells nobody how to reach the host."""
+    """The host's settings, hashed so that a stored run tells nobody how to reach the host."""
     return {name: store.settings_hash(value) for name, value in host.measured_settings.items()}
 
 

@@ -23,6 +23,7 @@ from pertoken.study import setup
 from pertoken.study.quality_check import QualityCheck
 from pertoken.study.schedule import Assignment
 from pertoken.study.search import Search
+from pertoken.units import counted
 
 
 def whole_run(trial: Trial) -> Trial:
@@ -59,7 +60,7 @@ class StudyRuns:
             self._index(RunFolder(path))
 
     def matched(self, assignment: Assignment) -> Assignment:
-        """With the number of the stored set-up that is like its own, or else a new number."""
+        """Give it the number of the stored set-up that is like its own, or else a new number."""
         stored = self._by_setup(assignment)
         alike = (n for n, runs in stored.items() if not setup.changes(runs, assignment.setup_facts))
         number = max(alike, default=max(stored, default=0) + 1)
@@ -72,7 +73,7 @@ class StudyRuns:
         return assignment._replace(setup=number)
 
     def folder(self, trial: Trial) -> RunFolder:
-        """A trial keeps the folder that it got under an earlier id, as before its study moved."""
+        """Where its run goes. It keeps the folder of an earlier id, as when its study has moved."""
         name = store.run_id(trial)
         if self._ids and not (self.results / name).exists():
             name = self._ids.get(trial_key(trial), name)
@@ -91,7 +92,7 @@ class StudyRuns:
         return folder if is_valid(folder) and not self.force else None
 
     def usable_probe(self, trial: Trial, search: SearchFacts | None) -> RunFolder | None:
-        """The probes of a search for a rate are too short to answer with a concurrency."""
+        """Like `usable`, but a rate search's probes are too short for a concurrency search."""
         too_short = search and search.goal == "concurrency" and self.goal(trial) == "rate"
         return None if too_short else self.usable(trial)
 
@@ -198,16 +199,16 @@ class StudyRuns:
             return
         if unchecked := sum(not run.setup for run in own):
             yield (
-                f"an earlier version stored {_runs(unchecked)} without the host's settings or the "
-                "model's files; if those have changed, measure again with --force"
+                f"an earlier version stored {counted(unchecked, 'run')} without the host's "
+                "settings or the model's files; if those have changed, measure again with --force"
             )
         folders = map(self.folder, assignment.trials)
         if invalid := sum(folder.finished and not is_valid(folder) for folder in folders):
-            yield f"it repeats {_runs(invalid)} with an invalid result or damaged records"
+            yield f"it repeats {counted(invalid, 'run')} with an invalid result or damaged records"
         if whole := set(self._whole_runs(assignment)) - set(map(self.folder, assignment.trials)):
             yield (
-                f"an earlier study measured {_runs(len(whole))} over the whole run, and this one "
-                "asks for steady state, so it measures again. The old runs are kept."
+                f"an earlier study measured {counted(len(whole), 'run')} over the whole run, and "
+                "this one asks for steady state, so it measures again. The old runs are kept."
             )
 
     def _whole_runs(self, assignment: Assignment) -> Iterator[RunFolder]:
@@ -258,7 +259,3 @@ def _proves_fit(run: Run, assignment: Assignment) -> bool:
         _with_present_kinds(run.trial).gpus == assignment.trial(assignment.scenarios[0]).gpus
     )
     return same_gpus and (then or math.inf) >= (now or math.inf)
-
-
-def _runs(count: int) -> str:
-    return "1 run" if count == 1 else f"{count:,} runs"

@@ -101,7 +101,7 @@ class TrialRunner:
             note(text)
 
     def forget_answer(self, scenario: Scenario) -> None:
-        """An earlier search may have had another SLO, and so another answer."""
+        """Unmark the stored answer, since an earlier search may have had another SLO."""
         # Searches that differ in the key which they do not search for each have their own answer.
         given = attrgetter("concurrency" if _is_for_rate(scenario) else "rate")
         for folder, run in self._runs.at_any_level(self._assignment.trial(scenario)):

@@ -10,10 +10,10 @@ from pertoken.spec.report_settings import ReportSettings
 from pertoken.spec.study import Scenario
 from pertoken.spec.trial import Trial
 from pertoken.store import RunFolder
-from pertoken.study import prediction
 from pertoken.study.schedule import Assignment
 
-# This takes a third to a half of a core. See docs/performance.md.
+# The output tokens a second for one worker, which take a third to a half of a core.
+# See docs/performance.md.
 _TOKENS_PER_WORKER = 25_000
 # No user's stream is faster, so a few users need no prediction.
 _FASTEST_STREAM = 500
@@ -26,7 +26,7 @@ class WorkerCount:
         self._assignment, self._fewest = assignment, 1
 
     def choose(self, trial: Trial, run: Run) -> int:
-        """`run` is not measured yet, and tells the machine."""
+        """`run` is not measured yet, and is read only for its machine and its replicas."""
         if (most := self._most(trial, run)) == 1:
             return trial.load.workers
         needed = math.ceil(self._tokens_per_second(trial) / _TOKENS_PER_WORKER)
@@ -56,18 +56,12 @@ class WorkerCount:
         return max(1, min(free_cores(run), useful))
 
     def _tokens_per_second(self, trial: Trial) -> float:
-        load, assignment = trial.load, self._assignment
+        load = trial.load
         if rate := max(load.ramp.start, load.ramp.end) if load.ramp else load.rate:
             return rate * workloads.kind(trial.workload).typical_lengths()[1]
         if (load.concurrency or load.requests or math.inf) * _FASTEST_STREAM <= _TOKENS_PER_WORKER:
             return 0
-        row = prediction.predicted(
-            assignment.deployment,
-            Scenario(trial.workload, load),
-            assignment.devices,
-            assignment.config,
-            ReportSettings(),
-        )
+        row = self._assignment.predict_if_possible(Scenario(trial.workload, load), ReportSettings())
         return (row and row.output_throughput) or 0
 
 

@@ -10,7 +10,8 @@ from pertoken.deploy.plan import plan
 from pertoken.progress import ProgressListener
 from pertoken.study import tuning
 from pertoken.study.host_pool import HostPool
-from pertoken.study.reader import read_study, simulated
+from pertoken.study.reader import read_study
+from pertoken.study.rehearsal import simulated
 from tests.study.configs import FP8, dense
 
 QWEN3_32B = dense("qwen3", 64, 5120, 25_600, 64, 8, 40_960)

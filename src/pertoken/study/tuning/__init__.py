@@ -90,7 +90,9 @@ def prepared(study: Study, listener: ProgressListener) -> Study:
         listener.note("tune searches for the highest load, so the study's fixed loads are not sent")
     search = searches or [Scenario.searching(workload, endless=workloads.kind(workload).endless)]
     experiments = (
-        replace(one, scenarios=(search[0],), search_layout=False, grow_to_fit=_is_open(one))
+        replace(
+            one, scenarios=(search[0],), search_layout=False, grow_to_fit=_leaves_layout_open(one)
+        )
         for one in study.experiments
     )
     return replace(study, experiments=tuple(experiments), quality=study.quality or Quality())
@@ -110,5 +112,5 @@ def _check_alike(first: Experiment, other: Experiment) -> None:
         )
 
 
-def _is_open(experiment: Experiment) -> bool:
+def _leaves_layout_open(experiment: Experiment) -> bool:
     return experiment.deployment.gpus_per_replica == 1 and not experiment.deployment.replicas

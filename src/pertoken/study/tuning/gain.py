@@ -26,7 +26,7 @@ class Gain(NamedTuple):
 
 
 def gain(tuning: Tuning, candidate: Candidate) -> Gain | None:
-    """Its interval has every gain that a ranking would call a tie, and the searches' own doubt."""
+    """The gain, with an interval that covers the runs' noise and the searches' step size."""
     one, defaults = tuning.latest[candidate], tuning.latest[tuning.space.defaults]
     if not (one.answer and defaults.answer and one.may_win and defaults.may_win):
         return None

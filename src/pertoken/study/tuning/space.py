@@ -14,10 +14,11 @@ from pertoken.deploy.placement import Devices
 from pertoken.engines import variants
 from pertoken.engines.base import Tunable
 from pertoken.errors import InputError
+from pertoken.planner.shape import Shape
 from pertoken.records.node import Node
 from pertoken.spec.deployment import Deployment
 from pertoken.spec.report_settings import ReportSettings
-from pertoken.study import fit, prediction, schedule
+from pertoken.study import fit, schedule
 from pertoken.study.schedule import Assignment
 from pertoken.study.tuning.strategy import Candidate, Option
 
@@ -82,7 +83,7 @@ class Space:
         return variants.difference(*(one.stated for one in pair if one)) or "the defaults"
 
     def share(self, assignment: Assignment) -> float:
-        """Of the host's GPUs, those that a try was given."""
+        """The share of the host's GPUs that a try was given."""
         return _count(assignment.devices) / _count(self.devices)
 
     def speed(self, throughput: float, assignment: Assignment, candidate: Candidate) -> float:
@@ -100,8 +101,10 @@ class Space:
         # The defaults may have been given more GPUs for each replica than the study asked for.
         deployment = replace(listed.stated, replicas=asked.replicas)
         for edits, option in zip(self._edits, candidate[first:], strict=True):
-            if option and deployment == (deployment := edits[option - 1](deployment)):
+            edited = edits[option - 1](deployment) if option else deployment
+            if option and edited == deployment:
                 return None
+            deployment = edited
         if any(candidate[first:]):
             deployment = replace(deployment, name=None)
         if deployment.replicas and devices:
@@ -123,9 +126,7 @@ class Space:
         """Where the planner has no model of a candidate, it expects the speed of the defaults."""
         if not (one := self.assignment(candidate)):
             return None
-        row = prediction.predicted(
-            one.deployment, one.scenarios[0], one.devices, one.config, self._settings
-        )
+        row = one.predict_if_possible(one.scenarios[0], self._settings)
         if row and row.output_throughput:
             return self.speed(row.output_throughput, one, candidate)
         return 1.0 if candidate == self.defaults else self.predict(self.defaults)
@@ -148,7 +149,10 @@ class Space:
 
 
 def _positions(deployments: Sequence[Deployment]) -> list[Candidate]:
-    """Each setting in which they differ is an axis, if they hold every combination of those."""
+    """Each deployment's position on the axes that choose among them.
+
+    Each setting that varies is an axis if they hold every combination. Otherwise they are one axis.
+    """
     settings = [_settings_of(one) for one in deployments]
     keys = dict.fromkeys(key for own in settings for key in own)
     columns = {key: [own.get(key) for own in settings] for key in keys}
@@ -170,7 +174,7 @@ def _settings_of(deployment: Deployment) -> dict[str, str]:
 
 
 def _engine_axes(listed: Sequence[Listed], lossless: bool) -> Iterator[list[tuple[Edit, Option]]]:
-    """A flag that the study gives is not tuned."""
+    """An axis for each flag that the engine can tune, unless the study gives that flag."""
     own = [variants.flag_owner(one.asked) for one in listed]
     quantized = {one.asked.model for one in listed if _is_quantized(one.assignment)}
     for setting, option in _TUNABLES.items():
@@ -220,21 +224,23 @@ def _fills_host(deployment: Deployment) -> bool:
 
 
 def _has_experts(assignment: Assignment) -> bool:
-    with suppress(InputError):
-        shape = fit.shape_of(engines.of(assignment.deployment), assignment.config)
-        return bool(shape.experts.layers)
-    return False
+    shape = _shape(assignment)
+    return bool(shape and shape.experts.layers)
 
 
 def _is_quantized(assignment: Assignment) -> bool:
+    shape = _shape(assignment)
+    return bool(shape and shape.quantization.name != "none")
+
+
+def _shape(assignment: Assignment) -> Shape | None:
     with suppress(InputError):
-        shape = fit.shape_of(engines.of(assignment.deployment), assignment.config)
-        return shape.quantization.name != "none"
-    return False
+        return fit.shape_of(engines.of(assignment.deployment), assignment.config)
+    return None
 
 
 def _count(devices: Devices) -> int:
-    """A host without GPUs counts as one."""
+    """The healthy GPUs. A host without any counts as one."""
     return sum(not gpu.fault for node in devices for gpu in node) or 1
 
 

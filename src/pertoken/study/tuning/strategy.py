@@ -85,7 +85,7 @@ class Strategy:
         self._best = max(sound, key=self._expected, default=None)
 
     def next_candidate(self) -> Candidate | None:
-        """Found by changing one option at a time, from the defaults and from each try."""
+        """The most promising one, found by changing one option at a time from each try."""
         if not self._tries:
             return self._defaults
         tried, worth = {one.candidate for one in self._tries}, dict[Candidate, float]()
@@ -100,7 +100,7 @@ class Strategy:
         return chosen if chosen and worth[chosen] >= _WORTH_A_START else None
 
     def assuming(self, candidate: Candidate) -> "Strategy":
-        """As if a candidate had been as fast as expected, to choose another to try beside it."""
+        """The strategy if a candidate were as fast as expected, to choose one to try beside it."""
         assumed = Tried(candidate, math.exp(self._expected(candidate)), may_win=True)
         return Strategy(self._axes, self._predict, [*self._tries, assumed])
 
@@ -137,7 +137,7 @@ class Strategy:
         return self._prior(candidate) + float(shift)
 
     def _deviation(self, one: Candidate, other: Candidate) -> float:
-        """Of the difference between their speeds, given the tries."""
+        """The standard deviation of the difference between their speeds, given the tries."""
         covariance, shared = self._covariance, self._with_tries(one) - self._with_tries(other)
         variance = covariance(one, one) + covariance(other, other) - 2 * covariance(one, other)
         return math.sqrt(max(variance - float(shared @ self._inverse @ shared), 1e-9))
@@ -183,7 +183,7 @@ class Strategy:
         return own.difference(*(changes(one.candidate) for one in sound)) or own
 
     def _chance(self, candidate: Candidate) -> float:
-        """That it has none of the causes of the failures so far, if each had one cause."""
+        """The probability that it has no cause of the failures so far, if each had one cause."""
 
         def risk(found: set[Change]) -> float:
             return sum(self._option(change).risk for change in sorted(found))

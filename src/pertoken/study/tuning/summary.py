@@ -6,7 +6,7 @@ from pertoken import engines
 from pertoken.results import grouped, slo
 from pertoken.results.trials import THROUGHPUT_NOISE
 from pertoken.study.budget import usd_per_hour
-from pertoken.study.tuning import serving
+from pertoken.study.tuning import next_steps
 from pertoken.study.tuning.gain import gain
 from pertoken.study.tuning.strategy import Candidate, changes, with_option
 from pertoken.study.tuning.tries import Effort, Try
@@ -24,8 +24,10 @@ def lines(tuning: Tuning) -> Iterator[str]:
         winner, verdict = _verdict(tuning, winner)
         yield from (*verdict, *_confirmation(tuning, winner), *_quality(tuning, winner))
         yield from _section("What each setting added to throughput", _contributions(tuning, winner))
-        yield from _section("Serve it with", serving.command(tuning, winner))
-        yield from _section("Or write it as a deployment", serving.export(tuning, winner))
+        yield from _section("Serve it with", next_steps.serve_command(tuning, winner))
+        yield from _section(
+            "Or write it as a deployment", next_steps.export_command(tuning, winner)
+        )
     elif tuning.finished:
         yield f"No candidate sustained any load{slo.within(tuning.host.study.report_settings.slo)}."
     else:
@@ -71,7 +73,7 @@ def _figures(one: Try) -> str:
     figure = f"{number_text(row.output_throughput)} output tok/s"
     if row.ranked_cost is not None:
         figure = f"{usd_text(row.ranked_cost)} per million {row.ranked_tokens} tokens"
-    marks = [*row.marks, *["random weights"] * bool(row.random_weights)]
+    marks = [*row.marks, "random weights"] if row.random_weights else row.marks
     return f"{figure} at {answer.load_label}" + (f" ({', '.join(marks)})" if marks else "")
 
 
@@ -96,7 +98,7 @@ def _quality(tuning: Tuning, winner: Candidate) -> Iterator[str]:
 
 
 def _contributions(tuning: Tuning, winner: Candidate) -> Iterator[str]:
-    """Measured where two tries differ in that setting alone, and else estimated from all tries."""
+    """Each setting's gain: measured if two tries differ in it alone, and estimated otherwise."""
     speeds = {
         key: speed
         for key, one in tuning.tries.items()
@@ -133,7 +135,7 @@ def _ending(tuning: Tuning, candidate: Candidate) -> str:
 
 
 def _effort(tuning: Tuning) -> Iterator[str]:
-    """The time and cost of this command follow it, for all hosts together."""
+    """The starts and runs that it took. The caller adds the time and cost of all hosts."""
     tries = [*tuning.tries.values(), *tuning.confirmed.values()]
     total = Effort.of(folder for one in tries for folder in one.folders)
     yield f"The search took {counted(total.starts, 'start')} and {counted(total.runs, 'run')}."

@@ -86,10 +86,8 @@ class TryRunner:
     ) -> None:
         """It is given up once it cannot reach `to_beat` output tokens a second."""
         self._host, self._runs, self._assignment = host, runs, runs.matched(assignment)
-        self._settings, self._runner = (
-            host.study.report_settings,
-            TrialRunner(host, assignment, runs),
-        )
+        self._settings = host.study.report_settings
+        self._runner = TrialRunner(host, assignment, runs)
         self._to_beat, self._stored_only, self._retry_crash = to_beat, stored_only, retry_crash
         self._probes: dict[str, TrialResult] = {}
         self._folders: dict[str, RunFolder] = {}
@@ -141,7 +139,7 @@ class TryRunner:
         return folder
 
     def _gives_up(self, upcoming: Trial, search: SearchFacts) -> bool:
-        """Probes at a rate are the long ones, so a loser gets few of them or none."""
+        """Whether it cannot win any more. Giving up saves the long probes at a rate."""
         probes = [one for one in self._probes.values() if one.row.valid and not untrusted(one.row)]
         if not probes or self._estimate:
             return bool(self._estimate)
@@ -182,9 +180,9 @@ class TryRunner:
                 ending="given up", throughput=self._estimate, reason=self._why_given_up
             )
         if not (load := search.answer):
-            return (
-                found if self._unfinished else found._replace(ending="no answer", reason=conclusion)
-            )
+            if self._unfinished:
+                return found
+            return found._replace(ending="no answer", reason=conclusion)
         shown = [
             folder for folder, run in zip(folders, runs, strict=True) if run.trial.load == load
         ]
@@ -205,7 +203,7 @@ class TryRunner:
 def pooled(
     folders: list[RunFolder], settings: ReportSettings, *, quality: bool = True
 ) -> TrialResult:
-    """An invalid repeat stands apart from the others, and decides."""
+    """The runs as one trial. If some are invalid, those alone are returned."""
     trials = load_results(folders, settings, quality=quality).trials
     return min(trials, key=lambda one: one.row.valid)
 

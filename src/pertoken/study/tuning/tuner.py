@@ -171,7 +171,7 @@ class Tuner:
         state.confirmed[candidate] = confirmed
 
     def _starts(self, tried: Try) -> int:
-        """On the whole host. At least one of them is not the start that made it look best."""
+        """How many starts on the whole host confirm it. At least one of them is a fresh one."""
         return max(tried.assignment.deployment.starts, 2 if self._is_whole(tried.assignment) else 1)
 
     def _is_whole(self, assignment: Assignment) -> bool:

@@ -2,14 +2,12 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from pertoken import engines
 from pertoken.deploy.plan import plan
 from pertoken.engines import production
-from pertoken.records.machine import Gpu
 from pertoken.results.loader import load_results
 from pertoken.results.ranking import Ranking
 from pertoken.study.tuning.strategy import Candidate
@@ -18,17 +16,18 @@ from pertoken.study.tuning.tuner import Tuning
 _PORT = 8000
 
 
-def command(tuning: Tuning, winner: Candidate) -> Iterator[str]:
+def serve_command(tuning: Tuning, winner: Candidate) -> Iterator[str]:
     """The first replica's command as it was measured, and what to change for production."""
     assignment, answer = tuning.space.assignment(winner), tuning.latest[winner].answer
     assert assignment
     assert answer
     deployment, nodes = engines.real(assignment.deployment), tuning.host.nodes
-    with suppress(ValueError):
-        measured = shlex.split(answer.runs[0].run.commands.get("replica-1", ""))
-        if file := production.gguf_file(engines.of(deployment), measured):
-            nodes = [replace(node, model_path=file) for node in nodes]
-    devices = [tuple(map(_by_number, gpus)) for gpus in assignment.devices]
+    measured = production.replica_command(answer.runs[0].run)
+    if file := production.gguf_file(engines.of(deployment), measured):
+        nodes = [replace(node, model_path=file) for node in nodes]
+    devices = [
+        tuple(replace(gpu, id=gpu.portable_id) for gpu in gpus) for gpus in assignment.devices
+    ]
     services = plan(deployment, nodes, devices, assignment.peak_load, "pertoken", _PORT)
     yield services.commands["replica-1"]
     if (replicas := deployment.replicas or 1) > 1:
@@ -42,8 +41,8 @@ def command(tuning: Tuning, winner: Candidate) -> Iterator[str]:
         )
 
 
-def export(tuning: Tuning, winner: Candidate) -> Iterator[str]:
-    """It names the run, because the ranking of the whole folder may begin with another."""
+def export_command(tuning: Tuning, winner: Candidate) -> Iterator[str]:
+    """The command names the run, because the ranking of the whole folder may begin with another."""
     answer = tuning.latest[winner].answer
     assert answer
     yield shlex.join(
@@ -63,8 +62,3 @@ def _why_first(tuning: Tuning, ranking: Ranking) -> str:
     if ranking.sizing:
         return "because it ranks by the monthly bill for the study's traffic"
     return "but fresh starts have not shown that it is clearly cheaper"
-
-
-def _by_number(gpu: Gpu) -> Gpu:
-    """A card's UUID holds on one machine only. A MIG slice has no other name."""
-    return gpu if gpu.mig_profile or gpu.index is None else replace(gpu, id=str(gpu.index))

@@ -36,7 +36,7 @@ class Speed(NamedTuple):
 
 
 def seconds(assignment: Assignment, scenario: Scenario, runs: int, speed: Speed, slo: Slo) -> float:
-    """For this many runs, and a search's probes."""
+    """The time for this many runs, and for the probes if the scenario is a search."""
     load, probed = scenario.load, USUAL_PROBES - 1 if scenario.search else 0
     if not load.steady:
         at = scenario.at(speed.rate) if scenario.search == "rate" else scenario
@@ -61,7 +61,7 @@ def sending_seconds(scenario: Scenario, requests: int | None) -> float | None:
 
 
 def _steady_run(load: Load, plan: SteadyPlan, speed: Speed) -> float:
-    """A ramp, a window, and the wait for the window's last request."""
+    """The seconds of a ramp, a window, and the wait for the window's last request."""
     sampling = min(plan.samples / speed.rate, plan.max_seconds)
     window = load.duration or (load.requests or 0) / speed.rate
     window = window or max(plan.lifetimes * speed.lifetime, plan.min_seconds, sampling)

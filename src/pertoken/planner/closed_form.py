@@ -54,16 +54,15 @@ class ClosedForm:
         return Estimate(users / self._steps / step, step, slow, share * slow / step)
 
     def latency(self, name: str, users: float, deviations: float) -> float:
-        """Roughly, in seconds, when arrivals run this many standard deviations above their mean."""
+        """A rough latency in seconds, with arrivals so many standard deviations above the mean."""
         # A burst slows the replies down, so more of them overlap than Poisson's law alone says.
         crowd = users + 1.5 * deviations * math.sqrt(users)
         busy = self.at(crowd)
         steps = self.chunks + (1 + deviations * busy.prefill_share)
         ttft = steps * busy.mixed_step + max(0, crowd - self.most_users) / self.highest_rate
         itl = busy.mixed_step if deviations else busy.step
-        return {"tpot": busy.step, "itl": itl, "e2el": ttft + busy.step * self._outputs}.get(
-            name, ttft
-        )
+        whole = ttft + busy.step * self._outputs
+        return {"tpot": busy.step, "itl": itl, "e2el": whole}.get(name, ttft)
 
     def least_latency(self, name: str, users: float) -> float:
         """A latency, in seconds, that no statistic of a simulation is much below."""
