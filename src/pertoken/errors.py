@@ -21,6 +21,10 @@ class InputError(PertokenError):
     exit_status = 2
 
 
+class ColumnsError(InputError):
+    """A file's columns are unclear. The message advises the key `columns`, which not all take."""
+
+
 class HostError(PertokenError):
     """A host cannot be reached or used. Only its own trials fail."""
 

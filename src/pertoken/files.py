@@ -43,9 +43,9 @@ def located(source: Path | str, line: int | None = None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if str(error).startswith(f"{source}:"):
-            raise
-        raise InputError(f"{source}:{line}: {error}" if line else f"{source}: {error}") from None
+        if not str(error).startswith(f"{source}:"):
+            error.args = (f"{source}:{line}: {error}" if line else f"{source}: {error}",)
+        raise
 
 
 @contextmanager

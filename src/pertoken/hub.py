@@ -105,6 +105,13 @@ def files_on_hub(model: str, revision: str | None) -> list["RepoSibling"]:
     return info.siblings or []
 
 
+def cache_folder() -> Path:
+    """Where the hub's client keeps models. It reads the environment when it is first imported."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).resolve()  # The client returns resolved paths too.
+
+
 def cached_snapshot(model: str, revision: str | None) -> Path | None:
     """The revision's folder in the hub's cache, however few of its files are there."""
     from huggingface_hub import snapshot_download

@@ -38,6 +38,11 @@ def test_the_checks_keep_their_names(tmp_path):
     ]
 
 
+def test_the_disk_for_models_is_that_of_the_hubs_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "models"))
+    assert str(tmp_path / "models") in readiness_checks(tmp_path)[-1].detail
+
+
 def test_a_new_engine_is_checked_without_a_change_to_the_doctor(tmp_path, monkeypatch):
     class Other(Vllm):
         title, programs, package, install_hint = "Other", ("other-server",), "", "build it"

@@ -91,6 +91,17 @@ def test_traffic_is_written_as_it_is_read(hours, more):
         assert again.hourly == approx(traffic.hourly, rel=1e-6, abs=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("text", "advises"),
+    [("when,input_tokens\n1,2", True), ("time,input_tokens\nsoon,2", True), ("", False)],
+)
+def test_the_flag_says_how_it_takes_columns_where_they_would_help(tmp_path, text, advises):
+    (log := tmp_path / "log.csv").write_text(text)
+    with pytest.raises(InputError, match=r"^--traffic: .*log\.csv") as raised:
+        from_flags(traffic=str(log))
+    assert ("In the flag, columns follow the file" in str(raised.value)) == advises
+
+
 def test_a_log_gives_its_rates_and_lengths(study, tmp_path):
     write_log(tmp_path / "odd.csv", "t,a,b")
     for traffic in (

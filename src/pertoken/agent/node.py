@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from pertoken import engines
+from pertoken import engines, hub
 from pertoken.agent import versions
 from pertoken.agent.messages import Open, Preflight, PreflightResult
 from pertoken.deploy import drivers, images, models
@@ -40,9 +40,7 @@ def inspect(command: Open) -> Node:
     if command.host.python:
         # As if its environment had been activated, since the engine is often installed beside it.
         set_environment({"PATH": f"{Path(sys.executable).parent}{os.pathsep}$PATH"})
-    from huggingface_hub import constants  # It reads the environment as it is imported.
-
-    cache = Path(constants.HF_HUB_CACHE).resolve()  # The hub's client returns resolved paths too.
+    cache = hub.cache_folder()
     programs = {name: path for name in _PROGRAMS if (path := machine.find_program(name))}
     programs |= {name: sys.executable for name in _LIBRARIES if importlib.util.find_spec(name)}
     if command.host.runtime != "process":

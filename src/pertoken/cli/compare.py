@@ -28,7 +28,7 @@ def command(
     """Say what changed beyond noise between two results folders."""
     from pertoken import report
     from pertoken.cli.output import note, out, print_json
-    from pertoken.cli.report import read_folders
+    from pertoken.cli.results import read_folders
     from pertoken.report.comparison import as_data, as_markdown, render
     from pertoken.results.compare import compare, parse_gates
     from pertoken.spec.report_settings import from_flags

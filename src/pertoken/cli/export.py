@@ -68,7 +68,7 @@ def command(
 ) -> None:
     """Write the winner as a production deployment. Nothing is started."""
     from pertoken.cli.output import note
-    from pertoken.cli.report import note_prices_of, read_folders
+    from pertoken.cli.results import note_prices_of, read_folders
     from pertoken.spec.report_settings import from_flags
     from pertoken.study import export
     from pertoken.study.restore import Overrides

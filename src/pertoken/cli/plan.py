@@ -107,7 +107,7 @@ def command(
     """Predict fit, speed and cost before anything is rented. No weights are fetched."""
     from pertoken import catalog
     from pertoken.cli.output import note, out, print_json
-    from pertoken.cli.report import note_prices
+    from pertoken.cli.results import note_prices, read_folders
     from pertoken.planner.candidates import plan
     from pertoken.planner.query import PlanQuery
     from pertoken.planner.shape import load_shape
@@ -128,7 +128,6 @@ def command(
     shape.check_length(input_tokens + output_tokens)
     shape.check_length(max_model_len or 1, "a max-model-len")
     if calibrate:
-        from pertoken.cli.report import read_folders
         from pertoken.planner.calibration import calibrated
 
         calibrations = calibrated(read_folders(calibrate, settings).trials, shape, own, note)

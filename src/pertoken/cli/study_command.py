@@ -7,7 +7,7 @@ from pathlib import Path
 from pertoken import catalog, report
 from pertoken.cli import INTERRUPTED
 from pertoken.cli.output import note, out, print_error, print_json
-from pertoken.cli.report import note_prices
+from pertoken.cli.results import note_prices
 from pertoken.deploy.placement import tally
 from pertoken.errors import InputError, PertokenError
 from pertoken.report.terminal import render

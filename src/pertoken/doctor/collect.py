@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pertoken import files
+from pertoken import files, hub
 from pertoken.doctor import diagnosis, kernel_log, pci, smi, smi_errors, topology
 from pertoken.doctor.diagnosis import Evidence
 from pertoken.doctor.host_report import (
@@ -136,7 +136,7 @@ def readiness_checks(disk: Path) -> list[ReadinessCheck]:
     """Whether this machine has what a study may need. Programs are looked for, not started."""
     engines = (engine for engine in ENGINES.values() if engine.programs)
     shared = "tensor parallel needs more (a container's --shm-size sets it)"
-    models = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface").expanduser()
+    models = hub.cache_folder()
     return [
         *(_installed(e.title, e.programs, e.install_hint, e.package) for e in engines),
         _installed("NGINX", ["nginx"], "it balances the load over several replicas"),

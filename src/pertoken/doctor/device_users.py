@@ -86,7 +86,8 @@ def _read_process(folder: Path, files: frozenset[str]) -> ProcessInfo:
     is_vm = bool(files & _VM_FILES or _VM_PROGRAM.fullmatch(program))
     named = _VM_NAME.search(command) if is_vm else None
     name = named[1] if named else read_attribute(folder / "comm")
-    return ProcessInfo(f"{'VM ' * is_vm}{name} (process {folder.name})", is_vm, command, files)
+    label = f"{name} (process {folder.name})"
+    return ProcessInfo(f"VM {label}" if is_vm else label, is_vm, command, files)
 
 
 def _device_files(device: pci.Device) -> re.Pattern[str]:

@@ -64,7 +64,8 @@ def _throughputs(metrics: dict[str, Any], duration: float | None) -> dict[str, f
 
     def rate(name: str) -> float | None:
         cut_off = number(metrics, f"{name}.incomplete.mean") or tokens("output", "incomplete")
-        return number(metrics, f"{name}.total.mean", *[f"{name}.successful.mean"] * (not cut_off))
+        statuses = ("total",) if cut_off else ("total", "successful")
+        return number(metrics, *(f"{name}.{status}.mean" for status in statuses))
 
     output, total = rate("output_tokens_per_second"), rate("tokens_per_second")
     if output is None and duration and tokens("output", "incomplete"):

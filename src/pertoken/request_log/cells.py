@@ -7,7 +7,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from pertoken.errors import InputError
+from pertoken.errors import ColumnsError, InputError
 
 _BLANK = frozenset(["", "-", "null", "none", "nan", "n/a", "na", "#n/a", "\\n", "{}", "[]"])
 _COUNT = re.compile(r"(\d{1,9}|\d{1,3}(?:[,'\u2019\s]\d{3}){1,2})(?:[.,]00?)?", re.ASCII)
@@ -91,7 +91,7 @@ class Clock:
         if not self._style:
             self._style, self.zone = style, self._zone or zone
         elif style != self._style and "naive" in (style, self._style):
-            raise InputError(
+            raise ColumnsError(
                 f'only some of the times have a zone, as "{text[:40]}" shows. Which zone are the '
                 "others in? Say so with columns: {time_zone: Europe/Paris}"
             )
@@ -115,7 +115,7 @@ class Clock:
             with suppress(ValueError, re.error):
                 return datetime.strptime(text, pattern)
         like = self._pattern or "2023-11-16 18:15:46.68, or give columns: {time_format: PATTERN}"
-        raise InputError(f'"{text[:40]}" is not a time; write it like {like}')
+        raise ColumnsError(f'"{text[:40]}" is not a time; write it like {like}')
 
     def _as_iso(self, text: str) -> str:
         if not (date := _DATE.fullmatch(text)) or not (clock := _CLOCK.fullmatch(date[5])):
@@ -132,7 +132,7 @@ class Clock:
         if zone.isalpha() and zone not in ("Z", "GMT"):
             # CST, IST and others each name several zones.
             if not self._zone:
-                raise InputError(
+                raise ColumnsError(
                     f'which zone is "{zone}"? Say so with columns: {{time_zone: NAME}}'
                 )
             zone = ""
@@ -143,7 +143,7 @@ class Clock:
         if self._day_first is None and (separator == "." or max(first, second) > 12):
             self._day_first = second <= 12
         if self._day_first is None and first != second:
-            raise InputError(
+            raise ColumnsError(
                 f'does "{text[:40]}" begin with the day or the month? Say so with columns: '
                 '{time_format: "%d/%m/%Y %H:%M:%S"}, or write dates like 2023-11-16'
             )
@@ -160,11 +160,11 @@ def _unit_of(number: float, column: str, usual_unit: float | None) -> float:
             return _UNITS[name]
     if not usual_unit:
         as_days = ". If these are a spreadsheet's day numbers, format them as dates and save again"
-        raise InputError(
+        may_be_days = _SPREADSHEET_DAYS[0] < number < _SPREADSHEET_DAYS[1]
+        raise ColumnsError(
             f'is "{column}" in seconds or milliseconds? Say so with columns: {{time_format: s}} '
             f'or ms, or name the column "{column}_s" or "{column}_ms"'
-            + as_days
-            * (_SPREADSHEET_DAYS[0] < number < _SPREADSHEET_DAYS[1])
+            + (as_days if may_be_days else "")
         )
     return usual_unit
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pertoken.errors import InputError
+from pertoken.errors import ColumnsError, InputError
 from pertoken.files import column_name
 from pertoken.request_log.bodies import as_request
 from pertoken.request_log.cells import count
@@ -52,7 +52,7 @@ class LogLayout:
         texts = [str(cell) for cell in self._cells("prompt") if cell]
         if texts and self.is_log and all(map(str.isdigit, texts)):
             name = self._fields["prompt"][0]
-            raise InputError(
+            raise ColumnsError(
                 f'"{name}" holds numbers, not text. Are they tokens? Say so with columns: '
                 f'{{input_tokens: {name}}}, or leave it out with {{prompt: ""}}'
             )

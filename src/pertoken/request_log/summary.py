@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from msgspec import Struct
 
-from pertoken.errors import InputError
+from pertoken.errors import ColumnsError, InputError
 from pertoken.files import cached_per_file
 from pertoken.request_log.bodies import estimated_tokens
 from pertoken.request_log.prefixes import SeenPrefixes, known_blocks
@@ -53,7 +53,7 @@ def summarize(
     """Read a whole log as traffic. With `model`, only that model's rows count."""
     found = survey(str(path), Options(tuple(columns.items()), model, sent=False), None)
     if "time" not in found.log.fields:
-        raise InputError(f"{path}: found no column of times{found.naming('time')}")
+        raise ColumnsError(f"{path}: found no column of times{found.naming('time')}")
     if not (rates := found.rates):
         raise InputError(f"{path}: a rate needs requests at two or more times")
     return LogSummary(
@@ -126,7 +126,7 @@ class Survey:
         if not log.names:
             raise InputError(f"{log.path}: found no row: no JSON object, and no CSV under a header")
         if not log.fields.keys() & {"time", "input_tokens", "prompt", "body"}:
-            raise InputError(
+            raise ColumnsError(
                 f"{log.path}: not a trace, a log or a file of prompts: found no time, prompt or "
                 f"count of tokens{self.naming('input_tokens')}"
             )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pertoken.spec import axes
 from pertoken.spec.document import YamlNode
-from pertoken.spec.values import Count, FilePath, Natural, Spec
+from pertoken.spec.values import Count, FilePath, Natural, Spec, parse_share
 
 TOLERANCE = 0.02
 TASK_FILE = ".yaml"
@@ -20,7 +20,7 @@ FEWEST_TEXTS = 8
 class Quality(Spec, frozen=True, kw_only=True):
     """How each deployment's answers are compared with those of its family's first deployment."""
 
-    tolerance: Annotated[float, Meta(extra={"kind": "share"})] = TOLERANCE
+    tolerance: float = TOLERANCE
     """The share of tasks that a variant may lose, and by which its perplexity may rise."""
     prompts: FilePath | None = None
     """At least 8 prompts, written as for a `custom` workload, on which token probabilities are
@@ -54,11 +54,11 @@ def read_quality(node: YamlNode | None) -> Quality | None:
 
 def _tolerance(node: YamlNode) -> float:
     text = node.scalar("tolerance").strip()
-    match = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)\s*(%?)", text)
+    share = parse_share(text)
     # A bare 0.5 or 1 could be meant as a percentage.
-    if not match or float(match[1]) >= (100 if match[2] else 0.5):
+    if share is None or share >= (1 if "%" in text else 0.5):
         raise node.error(f'tolerance is a percentage below 100, like 1% or 0.5%; not "{text}"')
-    return float(match[1]) / (100 if match[2] else 1)
+    return share
 
 
 def _task(name: str, node: YamlNode) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import asdict, replace
 
-from pertoken.errors import InputError, did_you_mean
+from pertoken.errors import ColumnsError, InputError, did_you_mean
 from pertoken.spec import price, price_lookup
 from pertoken.spec.document import YamlNode
 from pertoken.spec.family import inferred_family
@@ -15,7 +15,7 @@ from pertoken.spec.price import Price
 from pertoken.spec.price_api import ANY_MODEL, ApiPrice, read_api_prices
 from pertoken.spec.price_sheet import read_sheet
 from pertoken.spec.traffic import Traffic, parse_traffic, read_traffic
-from pertoken.spec.values import Spec, parse_seconds
+from pertoken.spec.values import Spec, parse_seconds, parse_share
 from pertoken.spec.workload import Workload
 
 __all__ = [
@@ -252,9 +252,11 @@ def _price_flags(texts: Sequence[str]) -> dict[str, Price]:
 def _traffic_flag(text: str) -> Traffic:
     try:
         return parse_traffic(text)
+    except ColumnsError as error:
+        how = "In the flag, columns follow the file, like log.csv,time=NAME,time_format=ms"
+        raise InputError(f"--traffic: {error}. {how}") from None
     except InputError as error:
-        how = ". In the flag, columns follow the file, like log.csv,time=NAME,time_format=ms"
-        raise InputError(f"--traffic: {error}{how * ('columns: {' in str(error))}") from None
+        raise InputError(f"--traffic: {error}") from None
 
 
 def _bill(text: str) -> Literal["host", "used"]:
@@ -263,13 +265,8 @@ def _bill(text: str) -> Literal["host", "used"]:
     return "host" if text.lower() == "host" else "used"
 
 
-def _share(text: str) -> float | None:
-    match = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)\s*(%?)", text.strip())
-    return float(match[1]) / (100 if match[2] else 1) if match else None
-
-
 def _utilization(text: str) -> float:
-    share = _share(text)
+    share = parse_share(text)
     if share is None or not _LEAST_UTILIZATION <= share <= 1:
         raise InputError(
             f'a utilization is above 0 and at most 100%, like 60% or 0.6; not "{text}"'
@@ -278,7 +275,7 @@ def _utilization(text: str) -> float:
 
 
 def _headroom(text: str) -> float:
-    share = _share(text)
+    share = parse_share(text)
     # A bare 20 or 1.2 probably means 20%, and would multiply the fleet.
     if share is None or (share >= 1 and "%" not in text):
         raise InputError(f'headroom is written like 20% or 0.2; not "{text}"')
@@ -286,6 +283,6 @@ def _headroom(text: str) -> float:
 
 
 def _ratio(text: str) -> float:
-    if (share := _share(text)) is None:
+    if (share := parse_share(text)) is None:
         raise InputError(f'an input price ratio is written like 0.25 or 25%; not "{text}"')
     return share

@@ -59,7 +59,8 @@ class Traffic(Spec, frozen=True, kw_only=True):
             return peak if peak == mean else f"peak={peak},mean={mean}"
         if self.hourly == Traffic.of_day_and_night(self.peak, min(self.hourly)).hourly:
             return f"peak={peak},night={hourly[0]}"
-        return f"peak={peak}," * (self.peak != max(self.hourly)) + f"hourly={','.join(hourly)}"
+        rates = f"hourly={','.join(hourly)}"
+        return rates if self.peak == max(self.hourly) else f"peak={peak},{rates}"
 
     @classmethod
     def of_hours(cls, rates: Sequence[float], peak: float | None = None) -> "Traffic":

@@ -52,3 +52,9 @@ def parse_seconds(text: str) -> float:
     if seconds > limits.MOST_SECONDS:
         raise InputError(f'"{text}" is too long; the limit is {limits.MOST_SECONDS:,} s')
     return seconds
+
+
+def parse_share(text: str) -> float | None:
+    """Read "20%" or "0.2". Any other text gives None."""
+    match = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)\s*(%?)", text.strip())
+    return float(match[1]) / (100 if match[2] else 1) if match else None

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pertoken import engines, store, workloads
-from pertoken.errors import InputError
+from pertoken.errors import ColumnsError, InputError
 from pertoken.hosts.backends import BACKENDS
 from pertoken.quality import harness
 from pertoken.quality.check import Suite
@@ -98,10 +98,11 @@ def _check_prompts(settings: Quality) -> None:
         return
     try:
         workloads.kind(Custom(path=path)).check()
-    except InputError as error:
+    except ColumnsError:
         # A workload can map its columns, but quality.prompts cannot.
-        cause, advice, _ = str(error).partition("name yours with columns")
-        raise InputError(f'{cause}call the text "prompt"' if advice else cause) from None
+        raise InputError(
+            f'{path}: quality.prompts found no text in it; call the text "prompt"'
+        ) from None
     if (count := len(own_texts(path, settings.seed, FEWEST_TEXTS))) < FEWEST_TEXTS:
         raise InputError(
             f"{path}: quality.prompts needs at least {FEWEST_TEXTS} different prompts, and this "

@@ -71,7 +71,7 @@ def _latencies_to_show(flags: Namespace, workload: Workload) -> list[str]:
 def _show(flags: Namespace, results: "Results", summaries: "list[VllmFigures]") -> None:
     from pertoken.catalog.counts import split_count
     from pertoken.cli.output import note, print_json, shown
-    from pertoken.cli.report import note_prices_of
+    from pertoken.cli.results import note_prices_of
     from pertoken.errors import StoreError
     from pertoken.report import vllm
 
