@@ -46,10 +46,8 @@ def described(name: str, text: str | None) -> str:
     """The text as a sentence on one line, with any flag in it marked as code."""
     if not (text := " ".join((text or "").split())):
         raise Undescribed(name)
-    return (
-        with_code(re.sub(r"^[a-z](?![A-Z])", lambda first: first[0].upper(), text)).rstrip(".")
-        + "."
-    )
+    capitalized = re.sub(r"^[a-z](?![A-Z])", lambda first: first[0].upper(), text)
+    return with_code(capitalized).rstrip(".") + "."
 
 
 def with_code(text: str) -> str:
@@ -135,9 +133,8 @@ def typer_flags(parser: Any, function: Any) -> Iterator[str]:
         text, own = stated(info.help or "", "Default")
         text = described(f"pertoken {parser.name} {spelling}", text)
         shown = "required" if required else "" if default is False else literal(default)
-        rows.append(
-            (spelling, with_code(own or shown), text + " May be repeated." * param.multiple)
-        )
+        text += " May be repeated." if param.multiple else ""
+        rows.append((spelling, with_code(own or shown), text))
     yield f"    pertoken {' '.join([parser.name, *usage])} [flags]"
     yield table(("Argument or flag", "Default", "Meaning"), rows)
 
@@ -171,14 +168,10 @@ def bench_flag(names: Sequence[str], options: dict[str, Any]) -> Cells:
     last += f" {options['metavar']}" if "metavar" in options else ""
     last += "..." if "nargs" in options else ""
     # The help ends with the choices, and then with the default in brackets.
-    text, default = re.fullmatch(
-        r"(.*?)(?:\[([^[]*)\])?", options["help"].replace("%%", "%")
-    ).groups()
-    choices = options.get("choices", ())
-    text = described(
-        f"pertoken bench {names[0]}",
-        text.replace(f": {', '.join(choices)}", "") if choices else text,
-    )
+    text, default = re.fullmatch(r"(.*?)(?:\[([^[]*)\])?", options["help"]).groups()
+    if choices := options.get("choices"):
+        text = text.replace(f": {', '.join(choices)}", "")
+    text = described(f"pertoken bench {names[0]}", text.replace("%%", "%"))
     text += f" One of {code(choices)}." if choices else ""
     return code([*others, last]), literal(options.get("default")) or with_code(default or ""), text
 
@@ -208,12 +201,8 @@ def study_keys() -> Iterator[str]:
     kinds = get_args(Workload)
     common = docstrings(kinds[0].__base__)
     tags = [kind.__struct_config__.tag for kind in kinds]
-    kind_key = (
-        "`kind`",
-        links(tags, "workload-kind-"),
-        f"`{tags[0]}`",
-        "Where the prompts come from.",
-    )
+    choices = links(tags, "workload-kind-")
+    kind_key = key_row("kind", "Where the prompts come from.", choices, literal(tags[0]))
     yield from section("workload", kinds[0].__base__, [kind_key])
     for tag, kind in zip(tags, kinds, strict=True):
         yield from section(f"workload, kind: {tag}", kind, without=common)
@@ -264,12 +253,8 @@ def key_row(key: str, text: str, kind: str = "", default: str = "") -> Cells:
     """A description may end with "Type: ..." and "Default: ...", which replace the code's."""
     text, own_default = stated(" ".join(text.split()), "Default")
     text, own_kind = stated(text.strip(), "Type")
-    return (
-        f"`{key}`",
-        own_kind or kind,
-        own_default or default,
-        described(f'the study key "{key}"', text),
-    )
+    meaning = described(f'the study key "{key}"', text)
+    return f"`{key}`", own_kind or kind, own_default or default, meaning
 
 
 def plain_keys(texts: dict[str, str]) -> Iterator[Cells]:
@@ -302,11 +287,11 @@ def default_text(value: Any, kind: str) -> str:
     if kind == "time" and value:
         size, unit = next(pair for pair in TIME_UNITS if value >= pair[0])
         return f"`{value / size:g}{unit}`"
-    return f"`{value:.0%}`" if kind == "share" and value else literal(value)
+    return literal(value)
 
 
 TIME_UNITS = ((3600, "h"), (60, "m"), (1, "s"), (0.001, "ms"))
-MARKED_TYPES = {"seconds": "time", "path": "file", "share": "share"}
+MARKED_TYPES = {"seconds": "time", "path": "file"}
 PLAIN_TYPES = {
     types.BoolType: "boolean",
     types.IntType: "integer",
@@ -364,7 +349,7 @@ def row_keys() -> Iterator[str]:
     for field in types.type_info(Prediction).fields:
         if field.name in ROW_SECTIONS:
             rows = sections[ROW_SECTIONS[field.name]] = []
-        rows.append(row_key(field, texts.get(field.name) or latency_meaning(field.name)))
+        rows.append(column_row(field, texts.get(field.name) or latency_meaning(field.name)))
     for title, rows in sections.items():
         yield f"## {title}"
         yield table(("Key", "Type or unit", "Better", "Pooling", "Meaning"), merged(rows))
@@ -372,7 +357,7 @@ def row_keys() -> Iterator[str]:
     yield table(("Rule", "Meaning"), POOLING_RULES.items())
 
 
-def row_key(field: types.Field, text: str | None) -> Cells:
+def column_row(field: types.Field, text: str | None) -> Cells:
     column, meaning = COLUMNS[field.name], described(f'the row key "{field.name}"', text)
     kind = type_text(field.type) if column.unit == "text" else column.unit
     return f"`{field.name}`", kind, column.better or "", column.pooling, meaning
@@ -413,10 +398,7 @@ def findings() -> Iterator[str]:
     defined = {name for group in DEFINITIONS.values() for name in group}
     if missing := sorted(set(get_args(Code)) - defined):
         raise Undescribed(f'the finding "{missing[0]}"')
-    yield table(
-        ("About", "Findings"),
-        ((title, links(group)) for title, group in DEFINITIONS.items()),
-    )
+    yield table(("About", "Findings"), ((t, links(group)) for t, group in DEFINITIONS.items()))
     for title, group in DEFINITIONS.items():
         yield f"## {title}"
         for name, (severities, meaning, advice) in group.items():

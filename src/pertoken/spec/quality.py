@@ -21,7 +21,8 @@ class Quality(Spec, frozen=True, kw_only=True):
     """How each deployment's answers are compared with those of its family's first deployment."""
 
     tolerance: float = TOLERANCE
-    """The share of tasks that a variant may lose, and by which its perplexity may rise."""
+    """The share of tasks that a variant may lose, and by which its perplexity may rise. It may be
+    written as a percentage, like `1%`."""
     prompts: FilePath | None = None
     """At least 8 prompts, written as for a `custom` workload, on which token probabilities are
     compared. Default: built-in text."""
