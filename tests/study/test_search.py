@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from benchmarks.virtual import VirtualRun
 from pertoken import store
 from pertoken.results.loader import load_results
-from pertoken.spec.deployment import Deployment
 from pertoken.spec.load import Load
 from pertoken.spec.report_settings import from_flags
 from pertoken.spec.study import Scenario
@@ -56,7 +55,7 @@ class LongPrompts(Server):
 def search(measure, scenario, *limits):
     """The conclusion, and the report's ranking."""
     settings = from_flags(["h100=2"], slo=list(limits))
-    assignment = SimpleNamespace(deployment=Deployment(model="m"), devices=(), config=None)
+    assignment = SimpleNamespace(predict_if_possible=lambda *_: None)
     assignment.trial = lambda one, repeat, start: trial(load=one.load, repeat=repeat)
     searching = Search(assignment, scenario, settings, measure)
     said = [searching.run(usd_per_hour=2)]
