@@ -35,6 +35,7 @@ def test_a_command_is_understood(line):
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[0])
 def test_a_study_reads(text, tmp_path):
+    (tmp_path / "requests.csv").write_text("time_s,input_tokens,output_tokens\n0,9,9\n1,9,9\n")
     (file := tmp_path / "study.yaml").write_text(text, "utf-8")
     assert read_study(file).experiments
 
