@@ -7,7 +7,8 @@ from pertoken.cli.bench.specs import load
 from pertoken.cli.bench.workload import workload
 from pertoken.errors import InputError
 from pertoken.spec.workload import Hf, Random, RandomMm, Sonnet, SpecBench
-from pertoken.study.reader import read_study, simulated
+from pertoken.study.reader import read_study
+from pertoken.study.rehearsal import simulated
 
 URL = "--base-url http://127.0.0.1:1"
 IMAGES = "--dataset-name random-mm"

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from pertoken.study.tuning import serving
+from pertoken.study.tuning import next_steps
 from tests.study.tuning.test_space import space_of
 
 
@@ -16,7 +16,7 @@ def command(lab, entry, measured=""):
         latest={(): SimpleNamespace(answer=SimpleNamespace(runs=[run]))},
         host=SimpleNamespace(nodes=space._nodes),
     )
-    return list(serving.command(tuning, ()))
+    return list(next_steps.serve_command(tuning, ()))
 
 
 def test_the_command_names_a_gpu_by_number_and_says_what_suits_only_a_benchmark(lab):
