@@ -85,7 +85,13 @@ def test_refusals_are_counted_and_never_retried():
 
 
 def test_the_servers_counts_are_the_ones_priced():
-    with FakeServer(steady(prompt_tokens=30, completion_tokens=10)) as server:
+    def script(call):
+        call.start()
+        for _ in range(4):
+            call.token()
+        call.finish(prompt_tokens=30, completion_tokens=10)
+
+    with FakeServer(script) as server:
         row = measured(server, 100)
     assert (row.total_input_tokens, row.total_output_tokens) == (60, 20)
     assert row.has("output-short")

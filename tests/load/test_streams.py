@@ -75,6 +75,60 @@ def test_reasoning_is_counted_once_whether_or_not_the_usage_holds_it(counts, tok
     assert (row.total_output_tokens, row.has("tokens-counted-locally")) == (tokens, local)
 
 
+@pytest.mark.parametrize(
+    ("texts", "tokens"),
+    [
+        ([" word"] * 80, 80),
+        # A gateway that splits each token into characters.
+        (list(" word" * 16), 16),
+        ([" word"] * 20, 16),
+    ],
+)
+def test_a_count_far_below_both_the_chunks_and_the_text_is_wrong(texts, tokens):
+    script = streaming([{"content": text} for text in texts], completion_tokens=16)
+    row = chat(script, output_tokens=200, ignore_eos=False)
+    assert (row.total_output_tokens, row.has("tokens-counted-locally")) == (tokens, tokens > 16)
+
+
+@pytest.mark.parametrize(("counted", "tokens"), [(16, 22), (22, 22), (23, 23)])
+def test_choices_are_all_counted_even_if_the_usage_is_of_the_last(counted, tokens):
+    def script(call):
+        call.start()
+        for index, length in enumerate([6, 16]):
+            for _ in range(length):
+                call.event(choices=[{"index": index, "delta": {"content": "a"}}])
+            call.event(choices=[{"index": index, "delta": {}, "finish_reason": "stop"}])
+        call.event(choices=[], usage={"prompt_tokens": 9, "completion_tokens": counted})
+        call.end()
+
+    assert chat(script, extra_body={"n": 2}, ignore_eos=False).total_output_tokens == tokens
+
+
+def responding(call):
+    """As llama.cpp does, with a chat template of 30 tokens that its cache knows."""
+    if any(each["role"] == "assistant" and "type" not in each for each in call.body["input"]):
+        return call.answer(400, {"error": "Cannot determine type of 'item'"})
+    call.start()
+    call.event(type="response.output_text.delta", delta=" a")
+    usage = {"input_tokens": 39, "output_tokens": 1, "input_tokens_details": {"cached_tokens": 24}}
+    call.event(type="response.completed", response={"status": "completed", "usage": usage})
+    return call.end()
+
+
+def test_the_responses_endpoint_has_a_chat_template_too():
+    row = chat(responding, endpoint="responses", output_tokens=1)
+    assert row.local_cache_hit_rate == pytest.approx(24 / 39)
+    assert not row.has("prompt-drift")
+    assert not row.has("unintended-cache-hits")
+
+
+def test_the_responses_endpoint_takes_a_conversation():
+    workload = {"kind": "sessions", "endpoint": "responses", "users": 1, "turns": 2}
+    with FakeServer(responding) as server:
+        (row,) = bench(server.url, workload=workload, load={"requests": 2})
+    assert (row.completed, row.failed) == (2, 0)
+
+
 @pytest.mark.parametrize(("tokens", "times"), [(2, [3, 4]), (3, [2, 3, 4])])
 def test_an_empty_first_chunk_is_a_token_only_if_the_counts_allow_it(tokens, times):
     done = read(*chunked(EMPTY, A, A, END, usage(tokens))).completion

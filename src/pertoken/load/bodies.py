@@ -89,6 +89,8 @@ def _content(workload: Workload, content: Any) -> Body:
 
 def _as_input(message: Body) -> Body:
     """A chat message as the Responses API spells it."""
+    if message.get("role") == "assistant":
+        message = {"type": "message"} | message  # llama.cpp refuses an earlier reply without it.
     if not isinstance(parts := message.get("content"), list):
         return message
     text_type = "output_text" if message.get("role") == "assistant" else "input_text"

@@ -12,6 +12,8 @@ from pertoken.records.request import Failure
 
 # No engine takes a step in less time.
 _SHORTEST_STEP = 0.001
+# A stream disproves a server's count if both its chunks and its text are this many times more.
+_FAR_MORE = 1.5
 
 
 class Completion:
@@ -60,14 +62,22 @@ class Completion:
         return [int((b - a) * 1e6 + 0.5) if b > a else 0 for a, b in pairwise(self.timed)]
 
     def uncounted_tokens(self, count: Callable[[str], int | None]) -> int:
-        """The tokens that it streamed and the server's usage leaves out: all, or the reasoning."""
+        """The tokens that it streamed and the server's usage leaves out."""
         if not (counted := self.usage.output_tokens):
             return max(count((self.hidden_text + self.text).decode()) or 0, len(self.times))
         reasoning = self._reasoning_chunks
         # A parser may split a token in two, so a few chunks too many prove nothing.
         if reasoning and counted < len(self.times) - reasoning / 2:
             return max(count(self.hidden_text.decode()) or 0, reasoning)
-        return 0
+        return self._beyond(counted, count)
+
+    def _beyond(self, counted: int, count: Callable[[str], int | None]) -> int:
+        """As when the reasoning is in the text. A gateway may split tokens into several chunks."""
+        if len(self.times) <= _FAR_MORE * counted + 2:
+            return 0
+        text = (self.hidden_text + self.text).decode()
+        streamed = min(len(self.times), count(text) or len(text.split()))
+        return streamed - counted if streamed > _FAR_MORE * counted + 2 else 0
 
     def add(self, events: Iterable[Event]) -> None:
         for name, data, at in events:

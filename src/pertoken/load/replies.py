@@ -1,7 +1,7 @@
 """Replies that are not one stream of completion chunks. Each is translated into such chunks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -57,6 +57,14 @@ class _SeveralChoices(Completion):
         if self._finish_reasons.keys() == self._times.keys():  # A server may ignore `n`.
             self._finish()
         super().close()
+
+    def _beyond(self, counted: int, count: Callable[[str], int | None]) -> int:
+        """llama.cpp sends the usage of each choice apart, so the last one counts only its own."""
+        if (last := self._times.get(next(reversed(self._finish_reasons), 0))) and self.choices > 1:
+            others = len(self.times) - len(last)
+            if len(last) - 1 <= counted < len(last) + others / 2:
+                return others
+        return super()._beyond(counted, count)
 
     def _add_choices(self, choices: list[Choice], at: float) -> None:
         for choice in choices:

@@ -72,7 +72,7 @@ def findings(run: Run, row: Row, table: RequestTable) -> Iterator[Finding]:
         return
     hits = hit_rate(row)
     # Every prompt begins with the same special token or chat template.
-    alike = TEMPLATE_TOKENS if run.trial.workload.endpoint == "chat" else 1
+    alike = TEMPLATE_TOKENS if workload.sends_messages else 1
     intended = 0 if row.kv_cache == "none" else repeated
     if hits > intended + alike * len(table) / inputs + 0.05:
         yield Finding(

@@ -164,8 +164,8 @@ DEFINITIONS: dict[str, dict[Code, Definition]] = {
         ),
         "tokens-counted-locally": Definition(
             ("info",),
-            "The server sent no token counts, or left the reasoning out of them. pertoken counted "
-            "the tokens itself, if it had a tokenizer.",
+            "The server sent no token counts, or left tokens out of them, such as the reasoning or "
+            "all choices but one. pertoken counted the tokens itself, if it had a tokenizer.",
             "Have the server honour `stream_options.include_usage`, or name its tokenizer.",
         ),
         "rows-skipped": Definition(

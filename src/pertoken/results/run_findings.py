@@ -121,7 +121,7 @@ def _lengths(
     if inputs:
         asked, counted = inputs
         # An imported file may not say which endpoint it used.
-        chat = run.trial.workload.endpoint == "chat" or run.reported
+        chat = run.trial.workload.sends_messages or run.reported
         if not 0.9 * asked - 2 <= counted <= 1.1 * asked + (TEMPLATE_TOKENS if chat else 2):
             yield Finding(
                 "prompt-drift",
@@ -299,8 +299,8 @@ def _notes(run: Run, table: RequestTable) -> Iterator[Finding]:
         yield Finding(
             "tokens-counted-locally",
             "info",
-            f"For {without_usage:,} requests, the server sent no usage or left the reasoning out "
-            f"of it. Their tokens {how}.",
+            f"For {without_usage:,} requests, the server sent no usage, or counted fewer tokens "
+            f"than it streamed. Their tokens {how}.",
             "Have the server honour stream_options.include_usage, or name its --tokenizer.",
         )
     if run.client and run.client.skipped_rows:
