@@ -327,13 +327,57 @@ def test_the_profiler_runs_from_after_the_warm_up_and_the_run_says_so(bench):
     assert not server.calls
 
 
+def test_a_profiler_that_does_not_stop_gets_a_plain_warning(bench):
+    def profiler(call):
+        return call.answer(200, b"") if call.path == "/start_profile" else models(call)
+
+    with FakeServer(other=profiler) as server:
+        outcome = bench(server.url, "--profile")
+    assert outcome.status == 0
+    assert outcome.err == f"warning: {server.name} did not stop its profiler: HTTP 404: Not Found\n"
+
+
+def test_an_adapter_that_the_server_does_not_list_gets_a_warning(bench):
+    with FakeServer() as server:
+        assert "does not list sql among" in bench(server.url, "--lora-modules fake sql").err
+        assert not bench(server.url, "--lora-modules fake").err
+
+
+def test_embeddings_take_no_prefill_server(bench, closed_port):
+    with pytest.raises(InputError, match="no decode phase"):
+        bench(closed_port, f"--backend openai-embeddings --prefill-url {closed_port}")
+
+
+def test_minus_one_prompts_sends_each_row_of_a_dataset_once(bench):
+    Path("q.jsonl").write_text('{"turns": ["Why?"]}\n{"turns": ["How?"]}\n')
+    flags = "--dataset-name spec_bench --dataset-path q.jsonl --output-len 2 --num-prompts -1"
+    with FakeServer() as server:
+        bench(server.url, flags)
+    assert sorted(call.prompt[-4:] for call in server.calls) == ["How?", "Why?"]
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("/deployments/m/chat/completions?v=1", "/deployments/m/chat/completions?v=1"),
+        # Where nothing lists models, the endpoint follows the URL, as in vLLM.
+        ("/team/v2", "/team/v2/v1/chat/completions"),
+    ],
+)
+def test_vllms_usual_endpoint_leaves_a_full_url_as_it_is(bench, url, path):
+    with FakeServer(other=lambda call: call.answer(404, {})) as server:
+        bench(server.url + url, "--model m --endpoint /v1/chat/completions")
+    assert {call.path for call in server.calls} == {path}
+
+
+@pytest.mark.parametrize("flags", ["", "--endpoint /v1/completions"])
 @pytest.mark.parametrize("api", ["/team/v2", "/team/v2/v1"])
-def test_a_path_with_a_version_is_the_api_unless_only_its_v1_lists_models(bench, api):
+def test_a_path_with_a_version_is_the_api_unless_only_its_v1_lists_models(bench, api, flags):
     def listed(call):
         call.answer(200, {"data": [{"id": "m"}] * (call.path == f"{api}/models")})
 
     with FakeServer(other=listed) as server:
-        bench(f"{server.url}/team/v2")
+        bench(f"{server.url}/team/v2", flags)
     assert {call.path for call in server.calls} == {f"{api}/completions"}
 
 

@@ -149,13 +149,6 @@ def test_flags_for_public_datasets(flags, kind, keys):
     assert sent(f"--dataset-path f.json --dataset-name {flags}") == kind(**usual, **keys)
 
 
-def test_the_flags_of_another_dataset_are_ignored_aloud(capsys):
-    assert sent("--sonnet-input-len 9 --random-mm-base-items-per-request 2") == sent("")
-    said = capsys.readouterr().err
-    assert "Ignoring --sonnet-input-len, because --dataset-name is not sonnet" in said
-    assert "Ignoring --random-mm-base-items-per-request" in said
-
-
 def test_the_size_of_images_is_an_axis_of_a_study(tmp_path):
     scenarios = study(tmp_path, "{kind: random-mm, image_size: [64x64, 512x256]}").scenarios
     assert [one.workload for one in scenarios] == [

@@ -29,6 +29,8 @@ class Address(Struct, frozen=True, kw_only=True):
     base: str
     # The path to which routes such as /models and /chat/completions are appended.
     api: str
+    # Whether the URL ended in an endpoint's route.
+    names_endpoint: bool = False
     query: str = ""
     # "user:password", where the URL has them.
     login: str | None = None
@@ -82,6 +84,7 @@ def parse_url(url: str) -> Address:
         port=port,
         base=base,
         api=base if base != path or _VERSION.search(base) else f"{base}/v1",
+        names_endpoint=base != path,
         query=parts.query,
         login=parts.username and unquote(f"{parts.username}:{parts.password or ''}"),
     )

@@ -66,6 +66,7 @@ class Bench:
         served = server.served_model(options.target)
         model, context = options.model or served.source, options.max_model_len or served.context
         workloads.kind(options.workload).check(context, skip_long=True)
+        server.warn_of_unlisted(options.target, options.workload.lora_modules)
 
         self._options, self._stop = options, stop
         self._target = replace(options.target, model=served.id)
@@ -140,6 +141,11 @@ def _check(options: BenchOptions) -> None:
     target = options.target
     if not target.urls:
         raise InputError("give the URL of a server, like http://127.0.0.1:8000")
+    if target.prefill_urls and not options.workload.generates:
+        raise InputError(
+            f"the {options.workload.endpoint} endpoint has no decode phase, so prefill servers "
+            "would only do its work twice; leave out --prefill-url"
+        )
     for address in map(parse_url, (*target.urls, *target.prefill_urls)):
         headers(target, address)
         if target.ca_file:

@@ -3,7 +3,7 @@
 import ssl
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple
@@ -23,13 +23,14 @@ from pertoken.load.job import Job, Target
 from pertoken.load.replies import reader_for
 from pertoken.load.sse import EventStream
 from pertoken.spec.load import Load
-from pertoken.spec.workload import Workload
+from pertoken.spec.workload import ROUTES, Workload
 from pertoken.workloads.prompt import Prompt
 
 _REPLY_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 # vLLM answers /stop_profile only once it has written the whole trace.
 _PROFILER_SECONDS = 1800.0
+_USUAL_PATHS = {f"/v1{route}" for route in ROUTES.values()}
 _TEST_PROMPT = "Ready?"
 # OpenAI's Responses API refuses a lower limit.
 _FEWEST_RESPONSE_TOKENS = 16
@@ -60,6 +61,10 @@ class _ModelList(Struct):
     data: list[ServedModel]
 
 
+class ServerWarning(UserWarning):
+    """Something about a server that the user should know, and that does not stop a measurement."""
+
+
 class NotReady(NamedTuple):
     reason: str
     # The server is up and failed the request, so waiting is unlikely to help.
@@ -67,14 +72,22 @@ class NotReady(NamedTuple):
 
 
 def with_api_paths(target: Target) -> Target:
-    """A path like /team/v2 may be the API's own, or only the place of a server with its own /v1."""
+    """A path like /team/v2 may be the API's own, or only the place of a server with its own /v1.
+
+    Scripts for vLLM choose chat with an endpoint like /v1/chat/completions, whatever the URL. That
+    must not add a /v1 to an API that has none there.
+    """
     address = parse_url(target.urls[0])
-    if address.api.endswith("/v1") or target.endpoint:
+    if address.api.endswith("/v1") or target.endpoint not in (None, *_USUAL_PATHS):
         return target
+    as_given = replace(target, endpoint=None)
+    if address.names_endpoint:
+        return as_given
     below = replace(target, urls=tuple(map(_below, target.urls)))
-    if _lists_models(target) or not _lists_models(below):
-        return target
-    return replace(below, prefill_urls=tuple(map(_below, target.prefill_urls)))
+    is_api = _lists_models(target)
+    if (target.endpoint or not is_api) and _lists_models(below):
+        return replace(below, prefill_urls=tuple(map(_below, target.prefill_urls)))
+    return as_given if is_api else target
 
 
 def _below(url: str) -> str:
@@ -102,6 +115,18 @@ def served_model(target: Target) -> ServedModel:
         return named[0]
     # llama.cpp serves its one model under any name.
     return replace(models[0], id=target.model) if len(models) == 1 else ServedModel(target.model)
+
+
+def warn_of_unlisted(target: Target, adapters: Sequence[str]) -> None:
+    """Some servers, such as llama.cpp, answer to any name with the base model."""
+    with suppress(ServerError):
+        listed = {model.id for model in _models(target)} if adapters else set()
+        if unlisted := [name for name in adapters if name not in listed]:
+            message = (
+                f"{parse_url(target.urls[0]).name} does not list {', '.join(unlisted)} among its "
+                "models; if it answers all the same, it may be without the adapter"
+            )
+            warnings.warn(message, ServerWarning, stacklevel=1)
 
 
 def check_ready(
@@ -159,7 +184,7 @@ def _stop_profiler(target: Target, url: str) -> None:
     try:
         _tell_profiler(target, url, "stop")
     except ServerError as error:  # The measurement is whole, and must not be lost for this.
-        warnings.warn(str(error), stacklevel=1)
+        warnings.warn(str(error), ServerWarning, stacklevel=1)
 
 
 def _tell_profiler(target: Target, url: str, verb: str) -> None:

@@ -93,7 +93,8 @@ GROUPS: dict[str, list[Flag]] = {
     "load": [
         flag(
             "--num-prompts N",
-            "requests to send [1000; no limit with --duration, --steady, sessions or trace]",
+            "requests to send, or -1 for each row of a dataset once "
+            "[1000; no limit with --duration, --steady, sessions or trace]",
             whole(-1),
         ),
         flag("--duration TIME", "send for this long, like 90s or 5m", TIME),

@@ -27,6 +27,7 @@ REFUSED: dict[str, str] = {
     "--custom-ensure-client-side-data": _OWN_IMAGES,
     "--dataset-name custom_audio": _AUDIO,
     "--dataset-name custom_image": _OWN_IMAGES,
+    "--dataset-name custom_mm": _OWN_IMAGES,
     "--dataset-name speed_bench": _OWN_FILE,
     "--enable-multimodal-chat": _OWN_IMAGES,
     "--probe-request-rate": "Run a second `pertoken bench` beside the first.",

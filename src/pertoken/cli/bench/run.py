@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from pertoken.cli import INTERRUPTED
 from pertoken.cli.bench import plots, result_file, specs
+from pertoken.cli.bench.unused import note_unused
+from pertoken.measure import server
 from pertoken.measure.bench import Bench, results_folder
 from pertoken.spec.workload import Workload
 
@@ -22,7 +25,21 @@ _OF_TOKENS = ["ttft", "tpot", "itl"]
 
 def run(flags: Namespace) -> int:
     """Returns the exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", server.ServerWarning)
+        warnings.showwarning = _show_warning
+        return _run(flags)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from pertoken.cli.output import note
+
+    note(f"warning: {message}")
+
+
+def _run(flags: Namespace) -> int:
     options, settings = specs.options(flags), specs.settings(flags)
+    note_unused(flags, options)
     stop = threading.Event()
     plots.check(flags)
     bench = Bench(options, stop)

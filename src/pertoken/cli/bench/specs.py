@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pertoken.cli.bench.values import stated
-from pertoken.cli.bench.workload import TRACES, WHOLE, requests_for, workload
+from pertoken.cli.bench.workload import WHOLE, requests_for, workload
+from pertoken.cli.bench.workload_flags import ROWS, TRACES
 from pertoken.errors import InputError
 from pertoken.load.job import Target
 from pertoken.measure.bench import BenchOptions, gpus_of
@@ -131,6 +132,8 @@ def _requests(flags: Namespace) -> int | None:
     if flags.num_prompts is None:
         unlimited = flags.duration or flags.steady or flags.dataset_name in WHOLE
         return None if unlimited else requests_for(flags, _VLLM_PROMPTS)
-    if flags.num_prompts < 1 and flags.dataset_name != "custom":
-        raise InputError("--num-prompts must be at least 1")
+    if flags.num_prompts < 1 and flags.dataset_name not in ROWS:
+        raise InputError(
+            f"--num-prompts must be at least 1; -1 sends each row once, for {', '.join(ROWS)}"
+        )
     return requests_for(flags, flags.num_prompts) if flags.num_prompts > 0 else None

@@ -1,15 +1,15 @@
 """What the flags of `pertoken bench` mean as a workload."""
 
 import math
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from pertoken import workloads
+from pertoken.cli.bench.unused import ignore, spelled
 from pertoken.cli.bench.values import Unstated, stated
 from pertoken.cli.bench.workload_endpoint import stated_endpoint
-from pertoken.cli.bench.workload_flags import SAMPLING
+from pertoken.cli.bench.workload_flags import RANDOM, ROWS, SAMPLING, TRACES
 from pertoken.cli.bench.workload_images import image_keys
 from pertoken.errors import InputError
 from pertoken.spec.workload import (
@@ -29,14 +29,9 @@ from pertoken.workloads import traces
 from pertoken.workloads.datasets import CustomKind
 
 _VLLM_BLOCK_TOKENS = 16
-_RANDOM = ("random", "random-mm", "random-rerank")
-_SYNTHETIC = (*_RANDOM, "prefix_repetition")
-TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
+_SYNTHETIC = (*RANDOM, "prefix_repetition")
 # These are sent whole unless a count is given. vLLM has none of them.
 WHOLE = ("mooncake", "azure", "trace", "sessions")
-_ROWS = ("sharegpt", "custom", "spec_bench", "hf")
-# The flags of each of these datasets begin with its name.
-_WITH_OWN_FLAGS = ("random-mm", "sonnet", "spec_bench", "hf")
 _SESSION_FLAGS = (
     *("users", "working_set", "turns", "system_tokens", "history_tokens"),
     *("pause", "pause_distribution"),
@@ -79,11 +74,11 @@ def _for_endpoint(flags: Namespace, endpoint: Endpoint | None) -> Namespace:
         raise InputError("--dataset-name random-rerank needs --backend vllm-rerank")
     if endpoint not in ("embeddings", "rerank"):
         if zero := [key for key in ("output_len", "random_output_len") if vars(flags)[key] == 0]:
-            raise InputError(f"{_spelled(zero[:1])} must be at least 1, but for embeddings")
+            raise InputError(f"{spelled(zero[:1])} must be at least 1, but for embeddings")
         return flags
     about_replies = [key for key in vars(flags) if key.endswith("output_len")]
     unused = _given(flags, *about_replies, "ignore_eos", "logprobs", *SAMPLING)
-    _ignore(unused, f"the {endpoint} endpoint generates no tokens")
+    ignore(unused, f"the {endpoint} endpoint generates no tokens")
     return Namespace(**vars(flags) | dict.fromkeys([*about_replies, *unused]))
 
 
@@ -91,20 +86,10 @@ def _given(flags: Namespace, *keys: str) -> list[str]:
     return [key for key in keys if not isinstance(getattr(flags, key), Unstated | None)]
 
 
-def _spelled(keys: list[str]) -> str:
-    return ", ".join(f"--{key.replace('_', '-')}" for key in keys)
-
-
-def _ignore(keys: list[str], reason: str) -> None:
-    """vLLM ignores these flags too, so a script that has them must still run."""
-    if keys:
-        print(f"Ignoring {_spelled(keys)}, because {reason}.", file=sys.stderr)
-
-
 def _workload(flags: Namespace, endpoint: Endpoint) -> Workload:
     name, path, common = flags.dataset_name, flags.dataset_path, _common(flags, endpoint)
     if name in _SYNTHETIC:
-        lengths = _random(flags) if name in _RANDOM else _repetition(flags)
+        lengths = _random(flags) if name in RANDOM else _repetition(flags)
         lengths |= {"batch_size": flags.random_batch_size, "reranker": not flags.no_reranker}
         if name == "random-mm":
             return RandomMm(text=flags.random_text, **lengths, **image_keys(flags), **common)
@@ -113,12 +98,12 @@ def _workload(flags: Namespace, endpoint: Endpoint) -> Workload:
         common["columns"] = dict(flags.dataset_columns)
     if name == "sonnet":
         return Sonnet(path=path, **_sonnet(flags), **common)
-    if name in _ROWS:
+    if name in ROWS:
         common |= {"shuffle": not flags.disable_shuffle, "oversample": _oversamples(flags)}
     if name == "sharegpt":
         output = flags.output_len or flags.sharegpt_output_len
         return ShareGpt(path=path, output_tokens=output, **common)
-    if name in _ROWS:
+    if name in ROWS:
         common["chat_template"] = not flags.skip_chat_template
     if name == "custom":
         output = flags.output_len or max(int(flags.custom_output_len or 0), 0) or None
@@ -151,17 +136,14 @@ def _check_dataset(flags: Namespace) -> None:
     if name not in TRACES and flags.self_timed is not None:
         raise InputError(f"--self-timed needs a trace: --dataset-name {', '.join(TRACES)}")
     if name != "sessions" and (stray := [key for key in _SESSION_FLAGS if getattr(flags, key)]):
-        raise InputError(f"{_spelled(stray[:1])} needs --dataset-name sessions")
+        raise InputError(f"{spelled(stray[:1])} needs --dataset-name sessions")
     if flags.users and flags.working_set:
         raise InputError("--working-set decides the number of users; leave out --users")
-    for other in (one for one in _WITH_OWN_FLAGS if one != name):
-        own = (key for key in vars(flags) if key.startswith(f"{other.replace('-', '_')}_"))
-        _ignore(_given(flags, *own), f"--dataset-name is not {other}")
 
 
 def _common(flags: Namespace, endpoint: Endpoint) -> dict[str, Any]:
     name = flags.dataset_name
-    full_length = name not in ("prefix_repetition", "sonnet", "burstgpt", *_ROWS)
+    full_length = name not in ("prefix_repetition", "sonnet", "burstgpt", *ROWS)
     ignore_eos = full_length if flags.ignore_eos is None else flags.ignore_eos
     ids = name == "timed_trace" and endpoint == "completions"
     return {
@@ -220,7 +202,7 @@ def _hf(flags: Namespace) -> dict[str, Any]:
     file_like = source.count("/") < 2 and source.endswith((".json", ".jsonl", ".csv", ".parquet"))
     on_disk = file_like or source.startswith(("/", ".")) or Path(source).exists()
     if not on_disk:
-        _ignore(_given(flags, "hf_name"), "--dataset-path already names a dataset on the hub")
+        ignore(_given(flags, "hf_name"), "--dataset-path already names a dataset on the hub")
     return {
         **({"path": source, "dataset": flags.hf_name} if on_disk else {"dataset": source}),
         "subset": flags.hf_subset,

@@ -30,6 +30,9 @@ LENGTH_OR_NONE = EXTRA_LENGTH
 SAMPLING = ("temperature", "top_p", "min_p", "top_k") + tuple(  # noqa: RUF005
     f"{name}_penalty" for name in ("frequency", "presence", "repetition")
 )
+RANDOM = ("random", "random-mm", "random-rerank")
+ROWS = ("sharegpt", "custom", "spec_bench", "hf")
+TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
 _DATASETS = (
     *("random", "prefix_repetition", "sharegpt", "custom", "burstgpt", "timed_trace"),
     *("random-mm", "random-rerank", "sonnet", "spec_bench", "hf"),
