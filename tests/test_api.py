@@ -80,3 +80,12 @@ def test_two_folders_are_compared(tmp_path):
     change = found["matches"][0]["changes"][0]
     assert (found["outcome"], change["share"]) == ("failed", pytest.approx(-0.5))
     assert pertoken.compare(base, base)["outcome"] is None
+
+
+def test_a_warning_names_the_line_that_called_the_api(tmp_path):
+    store_run(tmp_path, trial(), closed_loop())
+    (tmp_path / "damaged").mkdir()
+    (tmp_path / "damaged" / "run.json").write_text("{")
+    with pytest.warns(UserWarning, match="damaged") as warned:
+        pertoken.load_runs(tmp_path)
+    assert [each.filename for each in warned] == [__file__]

@@ -3,6 +3,7 @@
 `**terms` takes a study's keys for pricing and ranking: prices, slo, traffic and the like.
 """
 
+import inspect
 import os
 import threading
 import warnings
@@ -33,7 +34,8 @@ from pertoken.spec import axes, price_lookup
 from pertoken.spec.document import document_of
 from pertoken.spec.load import Load
 from pertoken.spec.report_settings import ReportSettings, read_report_settings
-from pertoken.spec.values import Count, Rate, Replicas
+from pertoken.spec.traffic import request_lengths
+from pertoken.spec.values import Count, DefaultLength, Rate, Replicas
 from pertoken.spec.workload import Workload
 from pertoken.study.budget import Limits
 from pertoken.study.reader import read_study
@@ -43,11 +45,7 @@ from pertoken.study.tuning import tune_study
 PathLike = str | os.PathLike[str]
 
 
-class _Default(int):
-    """A default that can be told from the same number passed in."""
-
-
-_INPUT_TOKENS, _OUTPUT_TOKENS = _Default(1024), _Default(128)
+_INPUT_TOKENS, _OUTPUT_TOKENS = DefaultLength(1024), DefaultLength(128)
 
 
 def run(
@@ -176,11 +174,7 @@ def plan(
     With a log as `traffic`, the lengths default to its means.
     """
     names, settings = [gpus] if isinstance(gpus, str) else gpus, _report_settings(terms)
-    if log := settings.traffic:
-        if log.input_tokens and input_tokens is _INPUT_TOKENS:
-            input_tokens = round(log.input_tokens)
-        if log.output_tokens and output_tokens is _OUTPUT_TOKENS:
-            output_tokens = round(log.output_tokens)
+    input_tokens, output_tokens = request_lengths(settings.traffic, input_tokens, output_tokens)
     query = PlanQuery(
         shape=load_shape(os.fspath(model), quantization),
         gpus=catalog.chosen(names),
@@ -255,5 +249,9 @@ def _path(path: PathLike) -> Path:
 
 
 def _warn(messages: Sequence[str]) -> None:
+    """A warning names the line of the user's code that called the API."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals is globals():
+        frame, level = frame.f_back, level + 1
     for message in messages:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=level)

@@ -114,15 +114,17 @@ def command(
     from pertoken.report.predictions import render
     from pertoken.results.fleet import Sizing
     from pertoken.spec.report_settings import from_flags
+    from pertoken.spec.traffic import request_lengths
+    from pertoken.spec.values import DefaultLength
 
     settings = from_flags(
         price or (), prices, slo or (), api_price=api_price, traffic=traffic, headroom=headroom
     )
-    if log := settings.traffic:
-        if log.input_tokens and not flags.is_given(context, "input_tokens"):
-            input_tokens = round(log.input_tokens)
-        if log.output_tokens and not flags.is_given(context, "output_tokens"):
-            output_tokens = round(log.output_tokens)
+    lengths = (
+        value if flags.is_given(context, name) else DefaultLength(value)
+        for name, value in (("input_tokens", input_tokens), ("output_tokens", output_tokens))
+    )
+    input_tokens, output_tokens = map(int, request_lengths(settings.traffic, *lengths))
     own = catalog.read_gpus(gpu_file) if gpu_file else []
     shape, calibrations = load_shape(model, quantization), {}
     shape.check_length(input_tokens + output_tokens)

@@ -64,7 +64,8 @@ def _match(match: Match) -> Iterator[RenderableType]:
 
 def _title(match: Match) -> tuple[str, str, list[Row]]:
     base, new = match.base.row, match.new.row
-    detail = f"{new.workload} · {match.new.label}" + " · the search's answer" * bool(new.search)
+    searched = " · the search's answer" if new.search else ""
+    detail = f"{new.workload} · {match.new.label}{searched}"
     return new.model or "Unknown model", detail, [base, new]
 
 

@@ -11,7 +11,7 @@ import vl_convert
 
 from pertoken.errors import InputError
 from pertoken.files import file_name
-from pertoken.report import charts, text, vega
+from pertoken.report import charts, run_charts, text, vega
 from pertoken.report.vega import Chart, Spec
 from pertoken.results.analysis import Results
 from pertoken.results.row import Row
@@ -74,7 +74,7 @@ def _each(results: Results) -> Iterator[ChartGroup]:
     for group in _groups(results):
         yield from (group._replace(charts=[chart]) for chart in group.charts)
     for run, row in zip(results.runs, results.rows, strict=True):
-        if panels := list(charts.of_timeline(run.details.timeline)):
+        if panels := list(run_charts.of_timeline(run.details.timeline)):
             yield _group(row.id, row.id, [row], panels)
 
 
@@ -84,7 +84,7 @@ def _groups(results: Results) -> Iterator[ChartGroup]:
         yield _group(short_model_name(ranking.title), ranking.title, ranking.rows, drawn)
     for cache in results.cache_comparisons:
         name = short_model_name(str(cache.rows[0].model))
-        yield _group(name, cache.title, cache.rows, list(charts.of_cache(cache)))
+        yield _group(name, cache.title, cache.rows, list(run_charts.of_cache(cache)))
 
 
 def _group(name: str, title: str, rows: Sequence[Row], drawn: Sequence[Chart]) -> ChartGroup:

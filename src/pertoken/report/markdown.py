@@ -37,7 +37,7 @@ def files(results: Results, path: Path) -> Iterator[tuple[Path, bytes]]:
     if findings := notes.findings(results.trials):
         blocks += ["## Findings", "\n".join(map(_finding, findings))]
     facts = [*notes.of_settings(results), *(f"Left out: {reason}" for reason in results.skipped)]
-    facts += notes.legends(results) + [by_model.rule(results)] * bool(model_tables)
+    facts += notes.legends(results) + ([by_model.rule(results)] if model_tables else [])
     blocks += ["## Prices and notes", bullets(facts)]
     yield path, document(blocks)
 

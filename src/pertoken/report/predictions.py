@@ -79,7 +79,7 @@ def _of_fleet(
     span = f": its 80% interval means {fewest:,} to {most:,} copies" if most > fewest else ""
     least, greatest = cost_range(query, row)
     either = (api := row.api_usd_per_month) is not None and least < api < greatest
-    doubt = " Within it, either the fleet or the API may be cheaper." * either
+    doubt = " Within it, either the fleet or the API may be cheaper." if either else ""
     yield f"That rate is a prediction{span}.{doubt}"
     yield from fleet_text.caveats(row, sizing, limits)
     if row.usd_per_month is None:

@@ -80,7 +80,7 @@ def lengths(row: Row, found: Lengths) -> bytes:
         spec, data = _bars({side: bars}, "Tokens", "Requests", least_span=10)
         drawn.append(Chart(side, f"{side.capitalize()} tokens", "", spec, data))
     averaged = len(found.in_order["input"]) < found.requests
-    subtitle = "Each bar is the mean of consecutive requests." * averaged
+    subtitle = "Each bar is the mean of consecutive requests." if averaged else ""
     spec, data = _bars(found.in_order, "Request, in the order of sending", "Tokens")
     drawn.append(Chart("in-order", "Tokens per request", subtitle, spec, data))
     return images.of_run(row, drawn, ".png")

@@ -219,6 +219,11 @@ def _examples(baseline: Replies, variant: Answers, kinds: set[str]) -> list[str]
     return [_example(pair) for pair in ranked[:_EXAMPLES]]
 
 
+def _excerpt(text: str, start: int, end: int) -> str:
+    before, after = "…" if start else "", "…" if len(text) > end else ""
+    return before + text[start:end] + after
+
+
 def _example(pair: Sequence[Answer]) -> str:
     question, ours, theirs = (
         " ".join(text.split()) for text in (pair[0].question, pair[0].text, pair[1].text)
@@ -228,10 +233,7 @@ def _example(pair: Sequence[Answer]) -> str:
     # Two long replies are shown from just before they part.
     shared = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
     start = max(shared - size // 2, 0)
-    ours, theirs = (
-        "…" * bool(start) + text[start : start + size] + "…" * (len(text) > start + size)
-        for text in (ours, theirs)
-    )
+    ours, theirs = (_excerpt(text, start, start + size) for text in (ours, theirs))
     return f'After "{question}" the baseline wrote "{ours}", and this wrote "{theirs}".'
 
 

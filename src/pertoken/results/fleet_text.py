@@ -20,10 +20,8 @@ def answer(row: Row) -> str:
     """Like "21 H200 GPUs, $31,600 a month; the API would cost $29,100." The row is sized."""
     usd, api = row.usd_per_month, row.api_usd_per_month
     bill = "with no price" if usd is None else f"{monthly_text(usd)} a month"
-    marks = [*row.marks, f"{row.failed:,} failed"] if row.failed else row.marks
-    mark = f" ({', '.join(marks)})" if marks else ""
     theirs = "" if api is None else f"; the API would cost {monthly_text(api)}"
-    return f"{hardware(row)}, {bill}{mark}{theirs}."
+    return f"{hardware(row)}, {bill}{row.marks_text}{theirs}."
 
 
 def hardware(row: Row) -> str:

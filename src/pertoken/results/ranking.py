@@ -199,8 +199,7 @@ def _with_verdict(trial: TrialResult, first: TrialResult, limits: slo.Slo) -> Ro
 
 def _answer(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
     first, row, within = trials[0], trials[0].row, slo.within(limits)
-    marks = [*row.marks, f"{row.failed:,} failed"] if row.failed else row.marks
-    mark = f" ({', '.join(marks)})" if marks else ""
+    mark = row.marks_text
     if not row.valid:
         return "No run is valid, so there is no answer."
     if not row.ranked_throughput:

@@ -36,7 +36,7 @@ def _of_fields(workload: Workload, errors: Collection[str]) -> Iterator[tuple[st
     if fields := sorted(named & automatic):
         yield " and ".join(fields), "give --no-ignore-eos (`ignore_eos: false` in a study)"
     for field in sorted(named & own - automatic):
-        flag = f"drop --{field.replace('_', '-')}, or " * (field in _SAMPLING)
+        flag = f"drop --{field.replace('_', '-')}, or " if field in _SAMPLING else ""
         yield field, f"{flag}remove it from --extra-body (`extra_body` in a study)"
     # pertoken adds this one too, and it has no flag of its own.
     added = "store" if workload.endpoint == "responses" else "stream_options"

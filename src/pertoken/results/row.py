@@ -315,6 +315,12 @@ class Row(Struct, frozen=True, kw_only=True):
         example = EXAMPLE_PRICE in (self.price_source or "").lower()
         return (*source, EXAMPLE_PRICE) if example else source
 
+    @property
+    def marks_text(self) -> str:
+        """What follows its cost in a sentence, like " (simulated, 3 failed)". It may be empty."""
+        marks = [*self.marks, f"{self.failed:,} failed"] if self.failed else self.marks
+        return f" ({', '.join(marks)})" if marks else ""
+
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings)
 

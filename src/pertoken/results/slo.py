@@ -45,17 +45,18 @@ def judge(row: Row, slo: Slo, estimate: Callable[[str], Interval | None] | None 
     ]
     surely_met = all(max(pair) <= 1 for pair in ends)
     surely_missed = any(min(pair) > 1 for pair in ends)
-    words = [f"{_label(name)} {_amount(name, values[name] / _scale(name))}" for name in missed]
+    words = [f"{label(name)} {_amount(name, values[name] / scale(name))}" for name in missed]
     if not row.sustained:
         why = "a growing backlog" if row.has("overloaded") else "a run that was stopped early"
         ratio = max([_UNSUSTAINED_RATIO, *ratios.values()])
         return SloCheck(False, ratio, missed=" and ".join(words) or why)
+    failures = " (failed requests count)" if words and row.failed else ""
     return SloCheck(
         met=False if missed else None if unknown or not slo else True,
         worst_ratio=max(ratios.values(), default=0),
         within_noise=not (surely_met or surely_missed),
-        missed=" and ".join(words) + " (failed requests count)" * bool(words and row.failed),
-        unknown=" and ".join(map(_label, unknown)),
+        missed=" and ".join(words) + failures,
+        unknown=" and ".join(map(label, unknown)),
     )
 
 
@@ -67,7 +68,7 @@ def row_key(name: str) -> str:
 def describe(slo: Slo) -> str:
     """Like "P99 TTFT ≤ 2 s and median TPOT ≤ 50 ms"."""
     return " and ".join(
-        f"{_label(name)} {'≥' if name == SPEED_LIMIT else '≤'} {_amount(name, limit)}"
+        f"{label(name)} {'≥' if name == SPEED_LIMIT else '≤'} {_amount(name, limit)}"
         for name, limit in slo.items()
     )
 
@@ -79,18 +80,18 @@ def within(slo: Slo) -> str:
 
 def _ratio(name: str, value: float, slo: Slo) -> float:
     """Above 1 if a row's value misses this limit."""
-    ratio = value / (slo[name] * _scale(name))
+    ratio = value / (slo[name] * scale(name))
     if name == SPEED_LIMIT:
         ratio = 1 / ratio if ratio > 0 else math.inf
     return round(ratio, 9)
 
 
-def _scale(name: str) -> int:
-    """A row has its latencies in milliseconds."""
+def scale(name: str) -> int:
+    """What a limit is multiplied by to be in a row's unit. Its latencies are in milliseconds."""
     return 1 if name == SPEED_LIMIT else 1000
 
 
-def _label(name: str) -> str:
+def label(name: str) -> str:
     return "speed per user" if name == SPEED_LIMIT else COLUMNS[row_key(name)].label
 
 

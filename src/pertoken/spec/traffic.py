@@ -12,7 +12,7 @@ from pertoken import request_log
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec.document import YamlNode
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, limit_text
-from pertoken.spec.values import Spec
+from pertoken.spec.values import DefaultLength, Spec
 
 HOURS = 24
 KEYS = {
@@ -83,6 +83,15 @@ class Traffic(Spec, frozen=True, kw_only=True):
         rates = [round(night + (peak - night) * share, 9) for share in shares]
         origin = f"A smooth daily cycle from {night:g} to {peak:g} is assumed."
         return replace(cls.of_hours(rates), origin=origin)
+
+
+def request_lengths(traffic: Traffic | None, inputs: int, outputs: int) -> tuple[int, int]:
+    """The input and output tokens to plan for. A log's mean replaces a `DefaultLength`."""
+    if traffic and traffic.input_tokens and isinstance(inputs, DefaultLength):
+        inputs = round(traffic.input_tokens)
+    if traffic and traffic.output_tokens and isinstance(outputs, DefaultLength):
+        outputs = round(traffic.output_tokens)
+    return inputs, outputs
 
 
 def parse_traffic(text: str, folder: Path = Path()) -> Traffic:

@@ -14,6 +14,10 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
+class DefaultLength(int):
+    """A default, as opposed to the same number when the user gives it."""
+
+
 Count = Annotated[int, Meta(ge=1, le=limits.MOST_COUNT)]
 Natural = Annotated[int, Meta(ge=0, le=limits.MOST_COUNT)]
 Positive = Annotated[float, Meta(gt=0, le=1e15)]

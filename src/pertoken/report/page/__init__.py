@@ -17,7 +17,7 @@ import vl_convert
 from markupsafe import Markup, escape
 
 import pertoken
-from pertoken.report import charts, notes, tables, text, vega
+from pertoken.report import charts, notes, run_charts, tables, text, vega
 from pertoken.report.page import command, details, facts
 from pertoken.report.page.form import Form
 from pertoken.report.tables import TextColumn
@@ -106,7 +106,7 @@ def _template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"with_code": _with_code, "with_tokens": _with_tokens}
-    modules = (by_model, charts, details, facts, notes, tables, text, vega)
+    modules = (by_model, charts, details, facts, notes, run_charts, tables, text, vega)
     environment.globals |= {
         "asset": lambda name: Markup((folder / name).read_text("utf-8")),
         "bill_columns": _bill_columns,

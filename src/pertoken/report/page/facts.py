@@ -19,7 +19,6 @@ from pertoken.results.rivals import Rivals
 from pertoken.results.row import Row
 from pertoken.results.trials import TrialResult
 from pertoken.spec.limits import MOST_RATE, MOST_SECONDS
-from pertoken.spec.report_settings import SPEED_LIMIT
 from pertoken.spec.traffic import Traffic
 
 Data = dict[str, Any]
@@ -57,7 +56,7 @@ def of_report(results: Results, form: Form, ranking_charts: Sequence[Sequence[Ch
         "api": msgspec.to_builtins(form.api),
         "prices": [_price(box, form.prices) for box in form.prices],
         "boxes": {box.name: box._asdict() for group in form.groups.values() for box in group},
-        "limits": {name: _limit_label(name) for name in form.limits},
+        "limits": {name: slo.label(name) for name in form.limits},
         "units": {key: column.unit for key, column in COLUMNS.items()},
         "fleetKeys": fleet.KEYS,
         "studentT": [Z, *(student_t(_T_STEPS / step) for step in range(1, _T_STEPS + 1))],
@@ -154,7 +153,7 @@ def _limited(trial: TrialResult, limits: Sequence[str]) -> Iterator[tuple[str, D
     """Each figure that has a box, as an SLO sees it, with the ends of its interval."""
     row = trial.slo_row
     for name in limits:
-        key, scale = slo.row_key(name), 1 if name == SPEED_LIMIT else 1000
+        key, scale = slo.row_key(name), slo.scale(name)
         if (value := getattr(row, key)) is not None:
             ends = [span.lowest, span.highest] if (span := trial.estimate(key)) else []
             yield name, {"value": value / scale, "ends": [max(end, 0) / scale for end in ends]}
@@ -209,7 +208,3 @@ def _price(box: prices.PriceBox, boxes: Sequence[prices.PriceBox]) -> Data:
         "usd": None if box.owned else box.usd,
         "coveredBy": [number for number, other in enumerate(boxes) if box.is_covered_by(other)],
     }
-
-
-def _limit_label(name: str) -> str:
-    return "speed per user" if name == SPEED_LIMIT else COLUMNS[slo.row_key(name)].label
