@@ -157,6 +157,12 @@ def test_the_size_of_images_is_an_axis_of_a_study(tmp_path):
     ]
 
 
+def test_the_responses_endpoint_is_not_simulated(tmp_path):
+    study(tmp_path, "{endpoint: responses}")
+    with pytest.raises(InputError, match="the simulator has no responses endpoint"):
+        simulated(read_study(tmp_path / "study.yaml"), 1)
+
+
 def test_images_are_not_simulated(tmp_path):
     study(tmp_path, "{kind: random-mm}")
     with pytest.raises(InputError, match="the simulator has no model of images"):

@@ -42,6 +42,14 @@ def test_its_advice_leads_to_a_run_that_a_strict_api_accepts(bench):
     assert (done.status, done.row["usd_per_million_total"]) == (0, pytest.approx(15 / 12))
 
 
+@pytest.mark.parametrize(
+    ("status", "remedy"), [(401, "OPENAI_API_KEY"), (404, "Check the URL"), (500, "server's log")]
+)
+def test_a_wrong_key_or_path_is_not_blamed_on_the_load(bench, status, remedy):
+    with FakeServer(lambda call: call.answer(status, {})) as api:
+        assert remedy in bench(api.url, "--json").row["findings"][0]["remedy"]
+
+
 def test_a_folder_keeps_the_price_with_the_run(bench):
     with FakeServer(steady(prompt_tokens=9)) as server:
         bench(server.url, "--gpu h100 --price 3 -o runs")

@@ -20,6 +20,15 @@ def letters(count):
     return " ".join("a" * count)
 
 
+@pytest.mark.parametrize("key", ["image", "video"])
+def test_sharegpt_does_not_drop_a_rows_image_silently(tmp_path, key):
+    turns = [{"from": "human", "value": "What is this?"}, {"from": "gpt", "value": "A cat."}]
+    path = tmp_path / "s.json"
+    path.write_text(json.dumps([{key: "a/1.jpg", "conversations": turns}]))
+    with pytest.raises(InputError, match=f'this row has "{key}"'):
+        workloads.kind(ShareGpt(path=str(path))).check()
+
+
 def test_sharegpt_sends_the_first_exchange_within_vllms_limits(tmp_path, tokenizer):
     path = sharegpt(
         tmp_path / "s.json",

@@ -76,13 +76,18 @@ def _layout(row: dict[str, Any], layouts: Sequence[DatasetLayout]) -> DatasetLay
     )
 
 
-def _question(row: dict[str, Any], layout: DatasetLayout) -> QuestionRow | None:
-    """None for a row that lacks the answer which would give its reply's length."""
+def check_only_text(row: dict[str, Any]) -> None:
+    """Without its image, a row would be measured as far cheaper than it is."""
     if media := [name for name in _MEDIA if row.get(name)]:
         raise InputError(
             f'pertoken sends only the text of such a dataset, and this row has "{media[0]}"; '
             "for images, use random-mm, or put them in the messages of a custom dataset"
         )
+
+
+def _question(row: dict[str, Any], layout: DatasetLayout) -> QuestionRow | None:
+    """None for a row that lacks the answer which would give its reply's length."""
+    check_only_text(row)
     column, answer = layout.columns[0], ""
     if layout is _CONVERSATIONS:
         messages = [bodies.message(one) for one in _items(row.get(column), column)[:3]]

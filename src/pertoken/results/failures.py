@@ -20,6 +20,14 @@ _RATE_LIMIT_REMEDY = (
     "Lower --request-rate or --max-concurrency (`load` in a study) to stay within the quota, or "
     "have the quota raised."
 )
+_KEY_REMEDY = "Check the API key (OPENAI_API_KEY for bench), and that it may use this model."
+# A load cannot cause these.
+_REMEDY_OF = {
+    "HTTP 401": _KEY_REMEDY,
+    "HTTP 403": _KEY_REMEDY,
+    "HTTP 404": "Check the URL, the names of the model and its adapters, and that the server has "
+    "this endpoint.",
+}
 _PROXY_REMEDY = "Raise the proxy's read timeout (proxy_read_timeout in NGINX), or lower the load."
 _GATEWAY_TIMEOUTS = ("HTTP 504", "HTTP 524")
 _USUAL_TIMEOUT_SECONDS = (30, 60, 100, 120, 300, 600, 900, 1800, 3600)
@@ -75,7 +83,9 @@ def counted(
 
 def _remedy(workload: Workload, failures: list[FailedRequest]) -> str:
     errors = {each.error for each in failures if each.cause in ("HTTP 400", "HTTP 422")}
-    return refused_fields.remedy(workload, errors) or _REMEDY
+    remedies = {_REMEDY_OF.get(each.cause, _REMEDY) for each in failures}
+    usual = remedies.pop() if len(remedies) == 1 else _REMEDY
+    return refused_fields.remedy(workload, errors) or usual
 
 
 def _commonest_errors(failures: Sequence[FailedRequest]) -> str:

@@ -16,6 +16,8 @@ def check_modelled(scenario: Scenario) -> None:
             f"the simulator has no model of {lacking}, so its figures would leave them out; "
             "measure this workload on a real engine"
         )
+    if scenario.workload.endpoint == "responses":
+        raise InputError("the simulator has no responses endpoint; rehearse with `endpoint: chat`")
 
 
 def simulated(study: Study, speed_up: float) -> Study:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pertoken import files
 from pertoken.errors import InputError
 from pertoken.files import cached_per_file
-from pertoken.request_log import bodies
+from pertoken.request_log import bodies, questions
 from pertoken.request_log.bodies import Body, Message
 from pertoken.request_log.formats import json_rows
 from pertoken.request_log.reader import Entry, Log, Options
@@ -134,6 +134,7 @@ def conversations(path: str, most: int | None = None) -> Iterator[list[Message]]
         with files.located(path, line):
             if not isinstance(given := row.get("conversations", row.get("messages")), list):
                 raise InputError('a row needs a list of "conversations"; else use kind: custom')
+            questions.check_only_text(row)
             messages = [bodies.message(one) for one in given[:most]]
             if Body(messages).has_media:
                 raise InputError("a message has a part that is not text; use kind: custom")
