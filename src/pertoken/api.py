@@ -35,7 +35,7 @@ from pertoken.spec.document import document_of
 from pertoken.spec.load import Load
 from pertoken.spec.report_settings import ReportSettings, read_report_settings
 from pertoken.spec.traffic import request_lengths
-from pertoken.spec.values import Count, DefaultLength, Rate, Replicas
+from pertoken.spec.values import Count, Rate, Replicas, Unstated
 from pertoken.spec.workload import Workload
 from pertoken.study.budget import Limits
 from pertoken.study.reader import read_study
@@ -45,7 +45,7 @@ from pertoken.study.tuning import tune_study
 PathLike = str | os.PathLike[str]
 
 
-_INPUT_TOKENS, _OUTPUT_TOKENS = DefaultLength(1024), DefaultLength(128)
+_INPUT_TOKENS, _OUTPUT_TOKENS = Unstated(1024), Unstated(128)
 
 
 def run(

@@ -115,13 +115,13 @@ def command(
     from pertoken.results.fleet import Sizing
     from pertoken.spec.report_settings import from_flags
     from pertoken.spec.traffic import request_lengths
-    from pertoken.spec.values import DefaultLength
+    from pertoken.spec.values import Unstated
 
     settings = from_flags(
         price or (), prices, slo or (), api_price=api_price, traffic=traffic, headroom=headroom
     )
     lengths = (
-        value if flags.is_given(context, name) else DefaultLength(value)
+        value if flags.is_given(context, name) else Unstated(value)
         for name, value in (("input_tokens", input_tokens), ("output_tokens", output_tokens))
     )
     input_tokens, output_tokens = map(int, request_lengths(settings.traffic, *lengths))

@@ -12,7 +12,7 @@ from pertoken import request_log
 from pertoken.errors import InputError, did_you_mean
 from pertoken.spec.document import YamlNode
 from pertoken.spec.limits import LEAST_RATE, MOST_RATE, limit_text
-from pertoken.spec.values import DefaultLength, Spec
+from pertoken.spec.values import Spec, Unstated
 
 HOURS = 24
 KEYS = {
@@ -86,10 +86,10 @@ class Traffic(Spec, frozen=True, kw_only=True):
 
 
 def request_lengths(traffic: Traffic | None, inputs: int, outputs: int) -> tuple[int, int]:
-    """The input and output tokens to plan for. A log's mean replaces a `DefaultLength`."""
-    if traffic and traffic.input_tokens and isinstance(inputs, DefaultLength):
+    """The input and output tokens to plan for. A log's mean replaces an `Unstated` length."""
+    if traffic and traffic.input_tokens and isinstance(inputs, Unstated):
         inputs = round(traffic.input_tokens)
-    if traffic and traffic.output_tokens and isinstance(outputs, DefaultLength):
+    if traffic and traffic.output_tokens and isinstance(outputs, Unstated):
         outputs = round(traffic.output_tokens)
     return inputs, outputs
 

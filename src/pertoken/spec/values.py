@@ -14,7 +14,7 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class DefaultLength(int):
+class Unstated(int):
     """A default, as opposed to the same number when the user gives it."""
 
 

@@ -13,10 +13,6 @@ from pertoken.spec.limits import limit_text
 Flag = tuple[tuple[str, ...], dict[str, Any]]
 
 
-class Unstated(int):
-    """A flag's default, as opposed to the same number when the user gives it."""
-
-
 def reader(read: Callable[[str], Any], fits: Callable[[Any], object], what: str) -> Any:
     def convert(text: str) -> Any:
         try:

@@ -7,11 +7,12 @@ from typing import Any
 
 from pertoken import workloads
 from pertoken.cli.bench.unused import ignore, spelled
-from pertoken.cli.bench.values import Unstated, stated
+from pertoken.cli.bench.values import stated
 from pertoken.cli.bench.workload_endpoint import stated_endpoint
 from pertoken.cli.bench.workload_flags import RANDOM, ROWS, SAMPLING, TRACES
 from pertoken.cli.bench.workload_images import image_keys
 from pertoken.errors import InputError
+from pertoken.spec.values import Unstated
 from pertoken.spec.workload import (
     Custom,
     Endpoint,

@@ -17,12 +17,12 @@ from pertoken.cli.bench.values import (
     USERS,
     WORKING_SET,
     Flag,
-    Unstated,
     flag,
     reader,
     switch,
     whole,
 )
+from pertoken.spec.values import Unstated
 from pertoken.spec.workload import MOST_BATCH
 
 # Scripts for embeddings ask for 0 tokens out.
