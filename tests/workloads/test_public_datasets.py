@@ -37,6 +37,11 @@ def test_spec_bench_sends_first_turns_in_the_chat_template(tmp_path, tokenizer):
     assert kind.typical_lengths() == (2, 256)
 
 
+def test_rows_that_are_embedded_keep_their_input_length(tmp_path):
+    path = json_lines(tmp_path / "q.jsonl", TURNS[:1])
+    assert workloads.kind(SpecBench(path=path, endpoint="embeddings")).typical_lengths() == (2, 0)
+
+
 @pytest.mark.parametrize("spell", [json.dumps, repr])
 def test_a_list_in_a_csv_file_is_json_or_python(tmp_path, spell):
     with (tmp_path / "q.csv").open("w") as file:

@@ -76,7 +76,7 @@ def scrubbed(data: T) -> T:
         value = scrub(value)
     elif isinstance(value, dict):
         value = {key: scrubbed(inner) for key, inner in value.items()}
-    elif type(value) in (list, tuple):
+    elif type(value) in (list, tuple) and set(map(type, value)) != {int}:  # Such as a reply's gaps.
         value = type(value)(map(scrubbed, value))
     elif isinstance(value, Struct):
         # A choice like "docker" must stay one, or the struct could not be read again.

@@ -105,7 +105,7 @@ def _empty_window(run: Run, row: Row, measured: RequestTable) -> Iterator[Findin
 
 def _few_samples(row: Row) -> Iterator[Finding]:
     if row.completed and row.completed < 100:
-        unreliable = "P99" if row.completed >= 20 else "P95 and above"
+        unreliable = "P99" if row.completed >= 20 else "even P95"
         yield Finding(
             "few-samples",
             "info",

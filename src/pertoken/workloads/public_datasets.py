@@ -60,7 +60,8 @@ class _QuestionsKind(DatasetKind[_Public]):
             (builder.tokenizer.estimate(row.text), self._output(row, layout, builder))
             for row in itertools.islice(rows.rows(), SAMPLED_ROWS)
         ]
-        return self._mean([(inputs, output) for inputs, output in pairs if output] or [(1, 1)])
+        usable = [(inputs, output) for inputs, output in pairs if output is not None]
+        return self._mean(usable or [(1, 1)])
 
     def _longest_request(self) -> Context:
         layout, _, longest = self._file
