@@ -111,6 +111,14 @@ def test_when_nothing_meets_the_slo_the_card_shows_the_nearest_run(visit, study)
     assert f"The nearest is {label}," in page.inner_text(".sentence")
 
 
+def test_a_fleet_without_gpus_is_counted_in_copies(visit, tmp_path):
+    store_run(tmp_path / "runs", trial("cpu"))
+    type_in(page := visit(load_results([tmp_path / "runs"], from_flags(["cpu=1"]))), peak=40)
+    # 4 users send 4 / 0.3 s requests a second, so a peak of 40 × 1.2 needs 4 copies.
+    assert page.inner_text("[data-lead=copies_needed]") == "4"
+    assert "GPUs" not in page.inner_text(".leader")
+
+
 def test_a_new_winner_links_to_its_own_findings(visit, tmp_path):
     store_run(tmp_path / "runs", trial("h100-sxm"))
     store_run(tmp_path / "runs", trial("h200"), client={"cpu_share": 0.99})

@@ -24,6 +24,13 @@ def test_a_sized_search_stays_a_table_in_80_columns(tmp_path):
     assert text.count("too slow") == 1
 
 
+def test_probes_are_explained_only_where_there_are_some(tmp_path):
+    store_probe(tmp_path, "rate", rate=12.5, answer=True)
+    assert "marked probe" not in on_screen(load_results([tmp_path]), 200)
+    store_probe(tmp_path, "rate", rate=20)
+    assert "marked probe" in on_screen(load_results([tmp_path]), 200)
+
+
 def test_the_prices_of_two_hosts_with_one_gpu_are_told_apart(tmp_path):
     for host in "east", "west", "other":
         store_run(tmp_path, trial(host=host))

@@ -114,11 +114,13 @@ def of_table(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{which} a window in steady state, without the ramp-up and the drain."
     if any(row.hosted for row in rows):
         yield "An API is priced per token. Its throughput shows the load sent, not its capacity."
-    if any(row.search for row in rows):
+    if any(row.search == "probe" for row in rows):
         yield (
             "A search tried the loads marked probe on the way to its answer. A probe can look "
             "cheaper than any load that holds, if it was short or had no bursts of arrivals."
         )
+    elif any(row.search for row in rows):
+        yield "A load marked answer was found by a search."
     bases = {row.interval_basis for row in rows} - {None}
     if bases == {"across starts"}:
         yield "± is a 95% interval across starts of the servers."

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pertoken.report import charts, text, vega
+from pertoken.report import charts, tables, text, vega
 from pertoken.report.page import command, details, prices
 from pertoken.report.page.form import Form
 from pertoken.report.vega import Chart
@@ -23,7 +23,7 @@ from pertoken.spec.traffic import Traffic
 
 Data = dict[str, Any]
 _FLEET_CARD_KEYS = (
-    *("gpus_needed", "usd_per_month", "scaled_usd_per_month", "api_usd_per_month"),
+    *("usd_per_month", "scaled_usd_per_month", "api_usd_per_month"),
     "fleet_utilization",
 )
 # No box changes what a hosted API charges, so the scripts take these from its row.
@@ -72,8 +72,9 @@ def card_keys(row: Row) -> tuple[str, ...]:
     return _INPUT_ONLY_KEYS if row.input_only else _CARD_KEYS
 
 
-def fleet_card_keys(row: Row) -> tuple[str, ...]:
-    return (*_FLEET_CARD_KEYS, f"served_{row.ranked_key}")
+def fleet_card_keys(rows: Sequence[Row]) -> tuple[str, ...]:
+    size = "gpus_needed" if "gpus_needed" in tables.fleet_keys(rows) else "copies_needed"
+    return (size, *_FLEET_CARD_KEYS, f"served_{rows[0].ranked_key}")
 
 
 class _Trials:
