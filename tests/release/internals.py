@@ -10,6 +10,8 @@ import msgspec
 from pertoken import store
 from pertoken.measure.trial import new_run
 from pertoken.progress import ProgressListener
+from pertoken.quality import stored
+from pertoken.records.quality import StoredCheck
 from pertoken.records.run import EngineFacts
 from pertoken.spec.trial import Trial
 from pertoken.study.host_pool import HostPool
@@ -34,3 +36,17 @@ def trials(study_file):
 
 def run_id(trial):
     return store.run_id(msgspec.json.decode(json.dumps(trial), type=Trial))
+
+
+def read_back(file):
+    """The records that pertoken reads from a stored file, as plain data."""
+    folder, kinds = store.RunFolder(file.parent), {v: k for k, v in store.LINE_FILES.items()}
+    if file.name in kinds:
+        records = [*folder.lines(kinds[file.name])]
+    elif file.name == store.RUN_FILE:
+        records = [folder.read()]
+    elif file.name == store.REPORT_SETTINGS_FILE:
+        records = [store.read_report_settings(file.parent)]
+    else:
+        records = [stored.read(file, StoredCheck)]
+    return json.loads(msgspec.json.encode(records))
