@@ -104,9 +104,14 @@ class Simulator(Vllm):
         # Its effect on speed is a guess that no run has checked, so `notes` still names it.
         if self.arg(*self.eager_flags) is not None:
             words += ["--enforce-eager"]
-        for name, value, _ in filter(_is_modelled, flags(deployment.args)):
-            words += filter(None, [self.aliases.get(name, name), value])
-        return words
+        return [*words, *self.modelled_args]
+
+    @property
+    def modelled_args(self) -> list[str]:
+        """The deployment's flags that the simulator is given."""
+        modelled = filter(_is_modelled, flags(self.deployment.args))
+        pairs = ((self.aliases.get(name, name), value) for name, value, _ in modelled)
+        return [word for pair in pairs for word in pair if word]
 
     def environment(self, launch: Launch) -> dict[str, str]:
         return Engine.environment(self, launch)

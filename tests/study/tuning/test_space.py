@@ -55,11 +55,20 @@ def test_a_rehearsal_tunes_the_flags_of_the_real_engine(lab):
     space = space_of(lab, entry, simulate=True)
     assert single_changes(space) == [
         *("quantization fp8", "kv-cache-dtype fp8_e4m3"),
-        *("max-running-requests 128", "max-running-requests 512", "tokenizer-worker-num 4"),
+        *("max-running-requests 128", "max-running-requests 512"),
     ]
     rehearsal = space.assignment((0, 0, 1, 0)).stated
     assert "--max-num-seqs=128" in rehearsal.args
     assert engines.real(rehearsal).args[-2:] == ("--max-running-requests", "128")
+
+
+def test_a_rehearsal_tries_only_what_the_simulator_models(lab):
+    real = single_changes(space_of(lab, "[{model: ./tiny}]"))
+    real.remove("api-server-count 4")
+    assert single_changes(space_of(lab, "[{model: ./tiny}]", simulate=True)) == real
+    assert single_changes(space_of(lab, "[{model: ./tiny, engine: sim}]")) == real
+    entry = "[{model: ./tiny, engine: llama.cpp, replicas: 1}]"
+    assert not single_changes(space_of(lab, entry, simulate=True))
 
 
 def test_simulators_that_share_a_gpu_take_turns_on_it(lab):

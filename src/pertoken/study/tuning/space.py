@@ -13,6 +13,7 @@ from pertoken.deploy import placement
 from pertoken.deploy.placement import Devices
 from pertoken.engines import variants
 from pertoken.engines.base import Tunable
+from pertoken.engines.simulator import Simulator
 from pertoken.errors import InputError
 from pertoken.planner.shape import Shape
 from pertoken.records.node import Node
@@ -190,7 +191,12 @@ def _with_value(setting: Tunable, at: int, skipped: set[str], deployment: Deploy
     flag = variants.flag_owner(deployment).tunables.get(setting)
     if not flag or at >= len(flag.values) or deployment.model in skipped:
         return deployment
-    return variants.with_flag(deployment, flag.name, flag.values[at])
+    edited = variants.with_flag(deployment, flag.name, flag.values[at])
+    engine = engines.of(deployment)
+    # A try of a flag that the simulator ignores would measure only noise.
+    if isinstance(engine, Simulator) and engine.modelled_args == Simulator(edited).modelled_args:
+        return deployment
+    return edited
 
 
 def _layouts(gpus: int, experts: bool) -> Iterator[tuple[int, int, int]]:
