@@ -21,3 +21,12 @@ def test_a_fleets_size_and_bill_stay_in_one_table(searches, width, count):
     assert {"24", "$35,040", "cheapest"} <= set(first[2].split())
     assert "overloaded" in "".join(first)
     assert all("probe" not in line for table in others for line in table)
+
+
+def test_a_flag_that_is_wider_than_its_column_breaks_after_a_hyphen():
+    names = tables.TextColumn("", "Set-up", ["H100, max-num-batched-tokens 4096"], left=True)
+    console = Console(width=80)
+    with console.capture() as shown:
+        console.print(Grid([names], [[tables.TextColumn("", "-" * 58, ["1"])]]))
+    lines = [line[:20].strip() for line in shown.get().splitlines()[1:]]
+    assert lines == ["H100,", "max-num-batched-", "tokens 4096"]

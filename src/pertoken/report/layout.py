@@ -1,5 +1,6 @@
 """Lays out paragraphs and tables in a terminal of any width."""
 
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
@@ -149,7 +150,9 @@ def _wrapped(console: Console, cell: str, width: int) -> list[str]:
     cell = text.safe(" ".join(cell.split()))
     if cell_len(cell) <= width:
         return [cell]
-    return [line.plain.rstrip() for line in Text(cell).wrap(console, width)]
+    # Rich would cut a word that is too long, like a flag, anywhere. textwrap cuts after a hyphen.
+    pieces = (piece for word in cell.split() for piece in textwrap.wrap(word, width))
+    return [line.plain.rstrip() for line in Text(" ".join(pieces)).wrap(console, width)]
 
 
 def _line(cells: Sequence[str], columns: Sequence[TextColumn], widths: Sequence[int]) -> str:
