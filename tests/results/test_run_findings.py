@@ -135,6 +135,7 @@ CASES = [
     ),
     ("queueing", "warning", "sent 23.8 s late", paced(0.5), paced(0.1)),
     ("few-samples", "info", "With 99 requests", all_with(count=99), all_with(count=100)),
+    ("few-samples", "info", "With 1 request,", all_with(count=1), all_with(count=100)),
     ("tokens-counted-locally", "info", "counted here", all_with(counted_locally=True), {}),
     ("tokens-counted-locally", "info", "are unknown", all_with(output_tokens=None), {}),
     ("rows-skipped", "info", "7 rows", {"client": {"skipped_rows": 7}}, {}),

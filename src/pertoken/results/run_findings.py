@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from pertoken import workloads
+from pertoken import units, workloads
 from pertoken.records.finding import Finding
 from pertoken.records.request import ClientFacts
 from pertoken.records.run import Run
@@ -106,10 +106,11 @@ def _empty_window(run: Run, row: Row, measured: RequestTable) -> Iterator[Findin
 def _few_samples(row: Row) -> Iterator[Finding]:
     if row.completed and row.completed < 100:
         unreliable = "P99" if row.completed >= 20 else "even P95"
+        requests = units.counted(row.completed, "request")
         yield Finding(
             "few-samples",
             "info",
-            f"With {row.completed} requests, {unreliable} shows little more than the slowest one.",
+            f"With {requests}, {unreliable} shows little more than the slowest one.",
             "Send at least 100 requests for a P99, and 1,000 for a stable one.",
         )
 
