@@ -30,6 +30,16 @@ def test_under_a_stricter_slo_a_lower_probe_of_the_same_kind_wins(searched, repo
     assert "The nearest is 1×H100 SXM at 20 requests/s" in ranking.answer
 
 
+def test_a_probe_that_was_stopped_early_has_no_throughput_or_cost(tmp_path, report):
+    store_probe(tmp_path, "rate", rate=50, ttft=2, window={"missed": {"p99_ttft": 1}})
+    [ranking] = report(*PRICES, slo=["p99_ttft=1s"]).rankings
+    [stopped] = ranking.trials
+    shown = tables.costs(ranking.rows) + tables.throughputs(ranking.rows)
+    assert not tables.known(shown)
+    assert "The nearest is 1×H100 SXM at 50 requests/s, with P99 TTFT 2 s" in ranking.answer
+    assert stopped.rough_throughput == pytest.approx(50 * 21, rel=0.05)
+
+
 def test_an_unfinished_search_names_no_winner(tmp_path, report):
     store_probe(tmp_path, "concurrency", concurrency=8)
     assert report(*PRICES).rankings[0].answer.startswith("The search has no answer")

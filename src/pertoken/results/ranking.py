@@ -202,7 +202,7 @@ def _answer(trials: Sequence[TrialResult], limits: slo.Slo) -> str:
     mark = row.marks_text
     if not row.valid:
         return "No run is valid, so there is no answer."
-    if not row.ranked_throughput:
+    if row.sustained and not row.ranked_throughput:
         return "No valid run counted any output tokens, so there is no answer."
     if not may_win(first, limits):
         return _why_no_winner(trials, limits)

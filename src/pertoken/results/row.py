@@ -83,7 +83,8 @@ class Row(Struct, frozen=True, kw_only=True):
     basis: Literal["steady", "whole-run"] | None = None
     """Whether its figures describe only a window in steady state, or the whole run."""
     stopped_early: bool = False
-    """Whether the load was stopped early, so that the latencies are lower bounds."""
+    """Whether the load was stopped early, so that the latencies are lower bounds. A search's probe
+    then has no throughput or cost."""
 
     completed: int | None = None
     """The requests that succeeded."""

@@ -31,6 +31,7 @@ _POOL: dict[str, Any] = {"sum": sum, "max": max, "any": any}
 _POOL |= dict.fromkeys(("mean", "requests"), statistics.fmean)
 _MEASURED, _PER_RUN = pooled_by("sum", "mean", "max", "requests", "any"), pooled_by("drop")
 _PER_TRIAL = pooled_by("trial")
+_THROUGHPUTS = [key for key in COLUMNS if "throughput" in key or "goodput" in key]
 
 
 class RunResult(Struct, frozen=True, kw_only=True):
@@ -96,6 +97,11 @@ class TrialResult(Struct, frozen=True):
     def usable(self) -> bool:
         """Whether it is a load that one could run at, if its latencies are acceptable."""
         return self.competes and self.row.valid and self.row.sustained
+
+    @property
+    def rough_throughput(self) -> float:
+        """Output tokens a second, even of a probe that was stopped early. Searches steer by it."""
+        return statistics.fmean(run.figures.output_throughput or 0 for run in self.runs)
 
     @property
     def hardware(self) -> str:
@@ -221,6 +227,10 @@ def _pooled(runs: Sequence[RunResult]) -> Row:
 
 
 def _priced(row: Row, run: RunResult) -> tuple[Row, cost.Bill]:
+    # A stopped probe may have measured only its ramp or a burst, and so look too cheap.
+    if row.search and row.stopped_early:
+        unknown: dict[str, Any] = dict.fromkeys([*_THROUGHPUTS, "interval_basis"])
+        row = replace(row, **unknown)
     if api := run.run.api_price:
         return cost.priced_per_token(row, api), cost.Bill(())
     bill = cost.bill_of(row, run.report_settings, cost.Hardware.of_run(run.run))

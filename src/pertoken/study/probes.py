@@ -42,11 +42,11 @@ def poisson_plan(limits: Mapping[str, float], users: int, variation: float) -> S
 def probe_of(level: float, trial: TrialResult, limits: slo.Slo) -> Probe:
     row, check = trial.row, trial.judge(limits)
     users = level * (row.mean_e2el_ms or math.inf) / 1000 if row.request_rate == level else level
-    usable = row.valid and row.output_throughput and not untrusted(row)
+    usable = row.valid and trial.rough_throughput and not untrusted(row)
     ratios = {name: _cautious_ratio(trial, name, limit) for name, limit in limits.items()}
     return Probe(
         level=level,
-        throughput=row.output_throughput or 0,
+        throughput=trial.rough_throughput,
         slo_ratio=max([check.worst_ratio, *ratios.values()]) if usable else math.inf,
         certain=not (usable and check.within_noise),
         alone=users <= 1,

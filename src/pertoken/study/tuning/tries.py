@@ -147,7 +147,7 @@ class TryRunner:
         tokens = probes[-1].row.mean_output_tokens or 0
 
         def speed(one: TrialResult) -> float:
-            return (one.row.request_rate or 0) * tokens or one.row.output_throughput or 0
+            return (one.row.request_rate or 0) * tokens or one.rough_throughput
 
         # Past its limit a server may slow down, so a load that held can be faster than a miss.
         held = max((speed(one) for one in own if not _missed(one)), default=0)

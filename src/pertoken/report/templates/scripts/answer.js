@@ -36,9 +36,9 @@ function tokenAnswer(trials, ties, within) {
 }
 
 function whyNoWinner(trials, slo) {
-  const { valid, speed, source } = trials[0].facts;
+  const { valid, sustained, speed, source } = trials[0].facts;
   if (!valid) return { sentence: "No run is valid, so there is no answer." };
-  if (!speed) return { sentence: "No valid run counted any output tokens, so there is no answer." };
+  if (sustained && !speed) return { sentence: "No valid run counted any output tokens, so there is no answer." };
   const probeQualifies = trials.some((trial) => trial.qualifies);
   if (probeQualifies && !trials.some(({ facts }) => facts.isAnswer)) {
     return { sentence: "The search has no answer, and its probes alone name no winner." };
