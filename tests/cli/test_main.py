@@ -10,6 +10,7 @@ def test_help_names_every_verb_and_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "pertoken", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(f"  {verb} " in done.stdout for verb in VERBS)
+    assert "...\n" not in done.stdout.partition("Commands:")[2]
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"numpy", "httpx", "jinja2", "huggingface_hub", "rich"}
 

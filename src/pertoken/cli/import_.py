@@ -17,7 +17,7 @@ def command(
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model that was served.")] = None,
 ) -> None:
-    """Store results of vLLM, SGLang, GuideLLM, AIPerf and other benchmarks as runs."""
+    """Store other tools' results as runs. It reads vLLM, SGLang, GuideLLM, AIPerf and more."""
     import shlex
 
     from pertoken.cli.output import note, print_error, shown
