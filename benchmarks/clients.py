@@ -42,6 +42,7 @@ class Served(msgspec.Struct):
     arrival_ns: int
     first_ns: int
     last_ns: int
+    waited_ns: int
 
 
 class Truth(msgspec.Struct):
@@ -71,12 +72,18 @@ class Outcome(NamedTuple):
     def ttft_errors(self, label: str) -> Figures:
         """Of each request; the nth sent is taken to be the nth that arrived."""
         sent = sorted(zip(self.reported.start_times, self.reported.ttfts, strict=True))
-        errors = [
-            abs(ttft * 1e3 - (served.first_ns - served.arrival_ns) / 1e6)
-            for (_, ttft), served in zip(sent, self.truth.requests, strict=True)
-        ]
-        cuts = statistics.quantiles(errors, n=100, method="inclusive")
-        return {f"TTFT error, {label}, p{p} (ms)": cuts[p - 1] for p in (50, 99)}
+        errors, own_errors = [], []
+        for (_, ttft), served in zip(sent, self.truth.requests, strict=True):
+            error = ttft * 1e3 - (served.first_ns - served.arrival_ns) / 1e6
+            errors.append(abs(error))
+            own_errors.append(abs(error - served.waited_ns / 1e6))
+        cuts, own = (
+            statistics.quantiles(each, n=100, method="inclusive") for each in (errors, own_errors)
+        )
+        return {
+            **{f"TTFT error, {label}, P{p} (ms)": cuts[p - 1] for p in (50, 99)},
+            f"The same P99 without the wait in the server's socket, {label}": own[98],
+        }
 
     @property
     def warned(self) -> str:
