@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt -e
+# Tests start many processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-real lint docs bench
+.PHONY: demo test test-slow test-real lint docs bench
 
 demo: $(VENV)/.cpu
 	$(BIN)/pertoken run src/pertoken/examples/quickstart.yaml -o results/demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not real" $(TESTS)
 
 test-real: $(VENV)/.dev
 	$(BIN)/pytest --real -m real $(TESTS)

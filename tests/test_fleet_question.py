@@ -54,6 +54,7 @@ def plan(traffic, **keys):
     return api.plan(MODEL, traffic=traffic, **usual | keys)
 
 
+@pytest.mark.slow
 def test_plan_answers_it(command, tmp_path):
     rows = json.loads(command(f"{QUESTION} --json --write-study next.yaml"))
     sized = [row for row in rows if row["meets_slo"]]

@@ -16,6 +16,7 @@ from tests.load.fake import FakeServer
         (200, "", "1", "HF_HUB_OFFLINE is set"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_is_explained(pertoken, tmp_path, status, code, offline, words):
     lines = [f"HTTP/1.1 {status} -", f"x-error-code: {code}", 'ratelimit: "api";r=0;t=0']
     head = "\r\n".join([*lines, "content-length: 0", "", ""])

@@ -161,6 +161,7 @@ def test_a_secret_that_the_first_release_stored_is_not_shown(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_study_stores_and_shows_no_secret(lab, workers):
     engine = {"command": [sys.executable, "-c", ECHO, "{port}"]}
     deployment = {"model": "tiny", "engine": engine, "replicas": 1, "env": ENV, "args": ARGS}
@@ -201,6 +202,7 @@ def test_compose_and_containers_get_secrets_through_variables(lab):
 
 
 @pytest.mark.parametrize("tokens", [9, 3], ids=["in an error", "in a reply"])
+@pytest.mark.slow
 def test_bench_stores_and_shows_no_secret_that_a_server_quotes(lab, tokens):
     engine = {"command": [sys.executable, "-c", ECHO, "{port}"]}
     lab.write(yaml.safe_dump({"deployments": [{"model": "tiny", "engine": engine, "replicas": 1}]}))
@@ -234,6 +236,7 @@ def test_bench_stores_and_shows_no_secret_that_a_server_quotes(lab, tokens):
         "run study.yaml",
     ],
 )
+@pytest.mark.slow
 def test_an_error_quotes_no_secret(pertoken, tmp_path, words):
     (tmp_path / "study.yaml").write_text("hosts: {a: {ssh: 'me:LEAKED!@a'}}\ndeployments: [a]")
     (tmp_path / "alias.yaml").write_text("hosts: {a: {env: {REDIS_PASS: *LEAKED}}}")

@@ -8,6 +8,7 @@ from tests.load.fake import FakeServer
 BOTH = "--plot-timeline --plot-dataset-stats --result-dir out --result-filename r.json"
 
 
+@pytest.mark.slow
 def test_the_charts_get_vllms_names(bench):
     with FakeServer() as server:
         bench(server.url, f"{BOTH} --timeline-itl-thresholds 9000,9500")

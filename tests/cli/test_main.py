@@ -36,6 +36,7 @@ def test_the_shell_completes(pertoken, typed, offered):
         "doctor --nvidia-smi noise",
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_message_and_no_traceback(pertoken, tmp_path, words):
     (tmp_path / "noise").write_bytes(bytes(range(1, 256)) * 9)
     done = pertoken(*words.split())

@@ -20,6 +20,7 @@ MODEL = ROOT / "tests/data/release-1/models/dense"
         ("ondemand", "on-demand price"),
     ],
 )
+@pytest.mark.slow
 def test_report_prices_one_gpu_and_says_how(pertoken, tmp_path, name, said):
     store_run(tmp_path / "runs")
     done = pertoken("report", "runs", "--prices", SHEETS / f"{name}.csv", "--json")

@@ -24,6 +24,7 @@ def closed_pipe():
 
 
 @pytest.mark.parametrize("flags", ["", "--json"])
+@pytest.mark.slow
 def test_a_study_is_measured_and_reported_into_a_closed_pipe(lab, closed_pipe, flags):
     lab.write(SMALL + "    load: {requests: 2}\n")
     assert run(lab, f"run {flags}", stdout=closed_pipe, stderr=closed_pipe).returncode == 0
@@ -47,6 +48,7 @@ def test_a_closed_pipe_does_not_change_the_status(lab, closed_pipe, words, statu
 
 
 @pytest.mark.parametrize("words", ["plan tiny --gpu h100", "plan tiny --json", "-h", "bench -h"])
+@pytest.mark.slow
 def test_a_full_disk_gives_a_message(lab, words):
     with open("/dev/full", "w") as full:  # noqa: PTH123
         done = run(lab, words, stdout=full)

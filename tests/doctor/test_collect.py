@@ -69,6 +69,7 @@ def test_a_new_engine_is_checked_without_a_change_to_the_doctor(tmp_path, monkey
         ("xid45_after_149.log", 1, "Its cause was Xid 149"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_on_saved_files(pertoken, name, status, words):
     flag = "--kernel-log" if name.endswith(".log") else "--nvidia-smi"
     done = pertoken("doctor", flag, CASES / name)

@@ -39,6 +39,7 @@ def study(lab, hub):
     return lambda *models: lab.study({"box": host}, {"engine": "vllm", "model": [*models]})
 
 
+@pytest.mark.slow
 def test_the_next_model_downloads_during_a_start_and_never_during_a_load(lab, hub, study):
     go = threading.Event()
 

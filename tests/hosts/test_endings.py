@@ -20,7 +20,7 @@ from tests.hosts.test_containers import in_podman
 from tests.hosts.test_slurm import allocation
 from tests.lab import wait_for
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.slow]
 AGENT, REAPER, STANDBY, WORKER = "pertoken.agent", "reaper.py", "INTERPRETER", "load.workers"
 SRUN = "--nodelist"
 HERE = {"box": {"gpu": "h100"}}

@@ -26,6 +26,7 @@ def installed(lab, monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 def test_both_engines_run_and_rank_together(lab, installed, monkeypatch):
     monkeypatch.delenv("PERTOKEN_SAMPLING")
     monkeypatch.setenv("SGLANG_API_KEY", KEY)
@@ -61,6 +62,7 @@ def test_sglang_without_a_key_is_not_given_an_empty_one(lab, installed):
     assert lab.statuses() == [("box", "finished")]
 
 
+@pytest.mark.slow
 def test_tensorrt_llm_takes_a_chat_request_and_a_refused_field_is_named(lab, installed):
     workloads = [
         {"input_tokens": 16, "output_tokens": 10, "endpoint": "chat"},
@@ -78,6 +80,7 @@ def test_tensorrt_llm_takes_a_chat_request_and_a_refused_field_is_named(lab, ins
     ("engine", "variable", "is_open"),
     [("sglang", "SGLANG_API_KEY", False), ("tensorrt-llm", "OPENAI_API_KEY", True)],
 )
+@pytest.mark.slow
 def test_a_server_that_ignores_its_key_is_named(lab, installed, engine, variable, is_open):
     host = {"gpu_count": 1, "env": {variable: "key-0123456789"}}
     study(lab, host, BOTH | {"engine": engine})
@@ -87,6 +90,7 @@ def test_a_server_that_ignores_its_key_is_named(lab, installed, engine, variable
 
 
 @pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.slow
 def test_a_command_that_ignores_its_key_is_named(lab, is_open):
     deployment = lab.engine() | {"env": {"OPENAI_API_KEY": "key-0123456789"}}
     deployment["engine"]["command"][:0] = ["env", "-u", "OPENAI_API_KEY"] * is_open

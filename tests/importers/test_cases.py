@@ -114,6 +114,7 @@ def test_only_runs_that_did_the_same_work_compete(tables, changes, sizes):
     assert list(tables(*changes).values()) == sizes
 
 
+@pytest.mark.slow
 def test_embeddings_are_ranked_by_the_cost_of_all_tokens(priced, tmp_path):
     def line(label, duration):
         counts = {"completed": 300, "duration": duration, "total_input_tokens": 150_000}

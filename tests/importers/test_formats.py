@@ -217,6 +217,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("tool", SAMPLES)
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_value_anywhere_gives_a_run_or_an_input_error(read, tool, data):
     inner = document = copy.deepcopy(SAMPLES[tool])
     *parents, last = data.draw(st.sampled_from(list(places(document))))

@@ -9,6 +9,7 @@ from tests.load.running import job_for, measured, run, send
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_the_server_sees_the_concurrency_and_never_more(workers):
     everyone = threading.Barrier(300, timeout=60)
 

@@ -26,6 +26,7 @@ def full_disk(request):
 
 
 @pytest.mark.parametrize("record", [lambda request: None, full_disk], ids=["whole", "failed"])
+@pytest.mark.slow
 def test_a_run_leaves_no_connection_open(record, recwarn):
     with FakeServer() as server:
         with suppress(OSError):
@@ -35,6 +36,7 @@ def test_a_run_leaves_no_connection_open(record, recwarn):
     assert not [warning for warning in recwarn if f", {server.port})" in str(warning.message)]
 
 
+@pytest.mark.slow
 def test_no_prefix_is_sent_twice_by_repeats_workers_or_warm_ups():
     with FakeServer() as server:
         load = {"requests": 8, "concurrency": 4, "repeats": 2, "workers": 2, "warmup": 4}
@@ -42,6 +44,7 @@ def test_no_prefix_is_sent_twice_by_repeats_workers_or_warm_ups():
     assert len({tuple(call.prompt.split()[:4]) for call in server.calls}) == len(server.calls) == 24
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_too_busy_for_heartbeats_is_not_ended(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import ctypes; from pertoken.load import shard\n"
@@ -64,6 +67,7 @@ def test_a_prompt_of_one_token_is_not_empty(tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("warmup", [2, 7])
+@pytest.mark.slow
 def test_a_warm_up_sends_as_many_whole_requests_as_asked(warmup, workers):
     workload = Random(input_tokens=100, output_tokens=20)
     with FakeServer() as server:
@@ -83,6 +87,7 @@ def test_a_warm_up_sends_as_many_whole_requests_as_asked(warmup, workers):
         ({"rate": 40}, 6000, 1 + 2, 20),
     ],
 )
+@pytest.mark.slow
 def test_the_default_warm_up_covers_prefill_and_decode_sizes(load, input_tokens, whole, short):
     workload = Random(input_tokens=input_tokens, output_tokens=20)
     with FakeServer() as server:

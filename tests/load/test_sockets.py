@@ -11,6 +11,7 @@ from tests.load.fake import FakeServer
 
 
 @pytest.mark.parametrize(("hard", "status"), [(1024, 0), (256, 2)])
+@pytest.mark.slow
 def test_a_low_file_limit_is_raised_or_named(hard, status):
     flags = "--max-concurrency 400 --num-prompts 400 --input-len 5 --output-len 1 --json"
     with FakeServer() as server:

@@ -30,6 +30,7 @@ def p99_queue(times, capacity=1.05):
     return np.percentile(queues, 99)
 
 
+@pytest.mark.slow
 def test_it_builds_the_queue_that_a_long_run_would_at_a_nearly_full_server():
     rng = np.random.default_rng(0)
     usual = np.median([p99_queue(np.sort(rng.uniform(0, LONG_RUN, LONG_RUN))) for _ in range(40)])

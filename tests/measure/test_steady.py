@@ -54,6 +54,7 @@ def measured(tmp_path, script, plan=None, target=None, **load):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_users_start_gradually_and_load_stays_on_past_the_window(tmp_path, workers):
     requests, window, inside = measured(
         tmp_path, steady(0.01, 0.01), concurrency=8, workers=workers
@@ -70,6 +71,7 @@ def test_users_start_gradually_and_load_stays_on_past_the_window(tmp_path, worke
 
 
 @pytest.mark.parametrize("plan", [{}, {"users": 6}])
+@pytest.mark.slow
 def test_a_window_has_the_exact_rate_and_poisson_gaps(tmp_path, plan):
     requests, window, _ = measured(tmp_path, steady(0, 0.002), plan | {"samples": 100}, rate=80)
     planned = [r.planned for r in requests if r.planned and window.start <= r.planned < window.end]
@@ -80,6 +82,7 @@ def test_a_window_has_the_exact_rate_and_poisson_gaps(tmp_path, plan):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_count_or_a_duration_is_the_size_of_the_window(tmp_path, workers):
     script, load = steady(0, 0.002), {"concurrency": 4, "workers": workers}
     assert len(measured(tmp_path / "count", script, requests=13, **load)[2]) == 13
@@ -124,6 +127,7 @@ def test_each_repeat_and_start_has_its_own_seed():
     assert seed_of(trial(Random(reuse_prompts=True, seed=7), repeat=3)) == 7
 
 
+@pytest.mark.slow
 def test_a_pause_of_the_load_generator_is_recorded(tmp_path):
     with FakeServer(steady(0, 0.01)) as server:
         flags = ["--base-url", server.url, "--duration", "3s", "--max-concurrency", "2"]

@@ -37,6 +37,7 @@ EXTRA_BODY = {"top_k": 5, "auth": {"api_key": "hunter2hunter2"}}
         ({"ignore_eos": False}, ["--no-ignore-eos"], None),
     ],
 )
+@pytest.mark.slow
 def test_run_and_bench_send_the_same_request_and_store_the_same_trial(lab, keys, flags, penalty):
     (lab.folder / "server.py").write_text(SERVER)
     command = [sys.executable, "server.py", str(ROOT), "{port}"]

@@ -49,6 +49,7 @@ def test_cards_slices_and_topology_are_found(driver, tmp_path, monkeypatch):
     assert len(found.topology.splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_each_faulty_gpu_says_why_and_hides_no_healthy_one(driver, tmp_path, monkeypatch):
     monkeypatch.setenv("PERTOKEN_PROBE_SECONDS", "2")
     faulty = {

@@ -49,6 +49,7 @@ def test_the_fabric_is_read_as_the_driver_lays_it_out(driver, tmp_path):
         ({"SramEccErrorStatus": "crash"}, "health is unknown: NVML crashed"),
     ],
 )
+@pytest.mark.slow
 def test_a_gpu_that_can_work_is_used_with_a_note(driver, tmp_path, monkeypatch, changes, words):
     monkeypatch.setenv("PERTOKEN_PROBE_SECONDS", "3")
     driver(h100(0, **changes), h100(1))

@@ -45,6 +45,7 @@ def measured(lab):
     return {row.name: row.quality for row in load_results([lab.results]).rows}, started
 
 
+@pytest.mark.slow
 def test_a_study_asks_only_for_the_answers_that_it_lacks(lab):
     write(lab, "sound", "drift")
     assert measured(lab) == ({"sound": None, "drift": None}, ["sound", "drift"])
@@ -65,6 +66,7 @@ def test_a_study_asks_only_for_the_answers_that_it_lacks(lab):
 
 
 @pytest.mark.parametrize(("first", "seed"), [("sound", 1), ("other", 0)])
+@pytest.mark.slow
 def test_a_variant_that_left_the_study_stays_worse(lab, first, seed):
     write(lab, "sound", "garbage", quality=SMALL)
     measured(lab)

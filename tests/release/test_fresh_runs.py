@@ -59,6 +59,7 @@ def stored_keys(results):
     return dict(sorted(found.items()))
 
 
+@pytest.mark.slow
 def test_run(study):
     rows = json.loads(command("run --json"))
     results = Path("results/study")
@@ -81,6 +82,7 @@ def test_a_study_that_the_release_finished_is_not_measured_again(study, other_re
     assert not list(other_results.glob("run/*.attempt-*"))
 
 
+@pytest.mark.slow
 def test_bench(simulator):
     # vLLM's spellings: the word "serve", an underscore, an abbreviation and "=".
     common = f"bench serve --base-url {simulator} --num_prompts 6 --max-conc=3 --output-len 4"

@@ -84,6 +84,7 @@ def nginx_files(text):
 
 
 @pytest.mark.parametrize("name", [name for name in STUDIES if name not in ("defaults", "loads")])
+@pytest.mark.slow
 def test_commands(name, study, cli):
     text = without_registries(cli(f"run {study(name)} --dry-run").out)
     lines = (line.strip() for line in text.splitlines())

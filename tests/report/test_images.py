@@ -1,6 +1,8 @@
 import re
 from xml.etree import ElementTree
 
+import pytest
+
 from pertoken import report
 from pertoken.results.loader import load_results
 from pertoken.spec.report_settings import from_flags
@@ -8,6 +10,7 @@ from tests.report.outputs import written
 from tests.results.builder import store_probe
 
 
+@pytest.mark.slow
 def test_a_chart_names_its_series(priced, tmp_path):
     files = report.write(priced(), tmp_path / "{chart}.svg")
     frontier = next(file for file in files if file.name == "frontier-widget-8b.svg")

@@ -77,6 +77,7 @@ def test_an_end_that_the_samples_cannot_support_is_open(count, percent, closed):
     assert tuple(end is not None for end in bounds) == closed
 
 
+@pytest.mark.slow
 def test_the_interval_of_three_starts_holds_the_true_throughput():
     assert statistics_of_runs.coverage(60, starts=3, repeats=2) >= 0.9
 

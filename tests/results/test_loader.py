@@ -186,6 +186,7 @@ def mutations(document):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 @pytest.mark.parametrize("source", STORED)
+@pytest.mark.slow
 def test_no_value_in_one_run_json_keeps_the_other_runs_from_a_report(tmp_path, source):
     others = [store_sessions(tmp_path, "none", 1.0), store_imported(tmp_path)]
     file = STORED[source](tmp_path).path / store.RUN_FILE

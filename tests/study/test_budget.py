@@ -55,6 +55,7 @@ def test_the_refusal_comes_before_any_host_is_contacted(lab, words):
 
 
 @pytest.mark.parametrize("words", [(), ("--dry-run",)])
+@pytest.mark.slow
 def test_detected_gpus_without_a_price_are_refused_before_any_host_measures(lab, words):
     hosts = {"box": {"gpu": "h100"}, "other": {"gpu_count": 1}}
     deployments = [{"model": "tiny", "engine": {"command": ["false", "{port}"]}}]

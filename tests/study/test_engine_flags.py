@@ -175,6 +175,7 @@ def test_a_logs_summary_is_noted_once(tmp_path):
     assert ([note.partition(":")[0] for note in first.notes], second.notes) == (["log.csv"], ())
 
 
+@pytest.mark.slow
 def test_variants_are_labelled_as_they_run_and_renamed_without_a_new_run(lab):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "model_type": "mixtral"}
     (lab.folder / "tiny/config.json").write_text(json.dumps(TINY | experts))

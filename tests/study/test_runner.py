@@ -13,6 +13,8 @@ import pytest
 
 from tests.lab import Lab, wait_for
 
+pytestmark = pytest.mark.slow
+
 SMALL = """
     hosts: {box: {gpu: h100, gpu_count: 2}}
     prices: {h100: 1.80}

@@ -75,6 +75,7 @@ def paused(client):
     return replace(client, pauses=((window.start, (window.start + window.end) / 2),))
 
 
+@pytest.mark.slow
 def test_the_rate_that_is_found_holds_in_a_long_run_and_a_fifth_more_does_not(tmp_path):
     conclusion, ranking = search(Server(tmp_path), RATE, "p99_ttft=1s")
     winner = ranking.winner.row
@@ -90,6 +91,7 @@ def test_without_an_slo_the_rate_is_short_of_what_the_server_can_serve(tmp_path)
     assert 0.8 * 21 < ranking.winner.row.request_rate < 21
 
 
+@pytest.mark.slow
 def test_a_limit_that_the_longest_prompts_nearly_reach_still_gets_an_answer(tmp_path):
     conclusion, ranking = search(server := LongPrompts(tmp_path), RATE, "p99_ttft=500ms")
     assert "another run at this rate may miss it" in conclusion
@@ -103,6 +105,7 @@ def test_a_search_for_users_answers_with_the_servers_slots(tmp_path):
     assert "is concurrency 16" in conclusion
 
 
+@pytest.mark.slow
 def test_a_speed_per_user_limits_the_rate(tmp_path):
     _, free = search(Server(tmp_path / "free"), RATE)
     speed = 1.03 * free.winner.row.tokens_per_s_per_user
@@ -133,6 +136,7 @@ def test_a_client_bound_probe_gets_one_more_try(tmp_path):
     assert "client-bound" not in conclusion
 
 
+@pytest.mark.slow
 def test_an_interrupted_attempt_does_not_use_up_the_second_try(tmp_path):
     search(earlier := Server(tmp_path / "earlier"), RATE, "p99_ttft=1s")
     first = trial(load=earlier.measured[0], repeat=0)
@@ -142,6 +146,7 @@ def test_an_interrupted_attempt_does_not_use_up_the_second_try(tmp_path):
     assert server.measured[0] == server.measured[1] == first.load
 
 
+@pytest.mark.slow
 def test_an_answer_that_its_repeats_do_not_bear_out_is_lowered(tmp_path):
     class SlowerLater(Server):
         def run(self, load, plan):
@@ -158,6 +163,7 @@ def test_an_answer_that_its_repeats_do_not_bear_out_is_lowered(tmp_path):
     assert (again, server.measured) == (said, [])
 
 
+@pytest.mark.slow
 def test_a_rate_that_stays_client_bound_is_not_the_answer(tmp_path):
     server = Server(
         tmp_path, lambda load, client: paused(client) if (load.rate or 0) > 13 else client

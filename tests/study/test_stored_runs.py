@@ -70,6 +70,7 @@ def edit(file, old, new):
         ("server.py", "0.02", "0.01", "the engine's program changed"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_set_up_makes_new_trials_and_the_old_one_resumes(
     lab, measured, file, old, new, said
 ):
@@ -85,6 +86,7 @@ def test_a_changed_set_up_makes_new_trials_and_the_old_one_resumes(
     assert (len(lab.runs()), "setup 2" in table) == (4, True)
 
 
+@pytest.mark.slow
 def test_a_moved_study_with_a_new_token_resumes_and_pools_its_repeats(lab, measured, tmp_path):
     moved = Lab(tmp_path / "moved")
     shutil.copytree(lab.folder, moved.folder, dirs_exist_ok=True, copy_function=shutil.copy)
@@ -97,12 +99,14 @@ def test_a_moved_study_with_a_new_token_resumes_and_pools_its_repeats(lab, measu
     assert [row["interval_basis"] for row in rows] == ["within one start"] * 4
 
 
+@pytest.mark.slow
 def test_a_password_of_the_shell_that_is_part_of_a_setting_hides_no_change(lab, measured):
     lab.run("--force", env={"SUDO_PASSWORD": "server"})
     edit(lab.folder / "tiny/model.safetensors", "weights", "Weights")
     assert durations(lab.run()).keys().isdisjoint(measured)
 
 
+@pytest.mark.slow
 def test_only_damaged_and_invalid_runs_are_repeated(lab, measured):
     damaged, whole = measured
     file = lab.results / damaged / "requests.jsonl"
@@ -120,6 +124,7 @@ def test_only_damaged_and_invalid_runs_are_repeated(lab, measured):
 
 
 @pytest.mark.parametrize("how", ["dies", "refuses"])
+@pytest.mark.slow
 def test_force_with_a_broken_engine_keeps_the_good_runs(lab, measured, how):
     (lab.folder / "broken").write_text(how)
     assert durations(lab.run("--force", status=1)) == measured
@@ -128,6 +133,7 @@ def test_force_with_a_broken_engine_keeps_the_good_runs(lab, measured, how):
     assert durations(lab.run()) == measured
 
 
+@pytest.mark.slow
 def test_force_that_is_killed_keeps_the_good_runs(lab, measured):
     (lab.folder / "broken").write_text("hangs")
     with lab.start("run", "--force") as process:

@@ -54,6 +54,7 @@ def study(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("scenarios", [(USERS, RATE, CAPPED), (CAPPED, RATE, USERS)])
+@pytest.mark.slow
 def test_each_search_of_a_study_keeps_its_answer(study, scenarios):
     _, answers = study(*scenarios)
     kinds = {(load.concurrency, bool(load.rate)) for load in answers}

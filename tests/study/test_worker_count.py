@@ -39,10 +39,12 @@ def workers_used(lab, monkeypatch):
 
 
 @pytest.mark.parametrize(("free_cores", "workers"), [(8, 3), (2, 2)])
+@pytest.mark.slow
 def test_the_token_rate_and_the_free_cores_decide(workers_used, free_cores, workers):
     assert workers_used("rate: 6000, requests: 6", free_cores) == [workers]
 
 
+@pytest.mark.slow
 def test_a_client_bound_run_is_measured_again_with_more(workers_used):
     assert workers_used("concurrency: 4, requests: 4", free_cores=8, enough=2) == [1, 2]
 

@@ -9,6 +9,7 @@ from tests.load.fake import FakeServer
 from tests.workloads.samples import take
 
 
+@pytest.mark.slow
 def test_the_servers_tokenizer_gives_exact_lengths(tokenizer):
     def tokenize(call):
         ids = tokenizer.encode(call.body["prompt"], special=call.body["add_special_tokens"])

@@ -105,6 +105,7 @@ def test_the_defaults_take_the_fewest_gpus_that_fit_and_misfits_are_pruned(lab):
         (["{a: [1, 2], b: 1}", "{a: 1, b: 2}"], [3]),
     ],
 )
+@pytest.mark.slow
 def test_only_combinations_that_the_study_lists_are_candidates(lab, flags, sizes):
     entries = ", ".join(f"{{model: ./tiny, engine: sim, flags: {own}}}" for own in flags)
     plain = space_of(lab, "[{model: ./tiny, engine: sim}]")

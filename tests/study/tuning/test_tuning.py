@@ -78,6 +78,7 @@ def tune_kernels(lab, *kernels):
     return tune(lab, STUDY.replace("KERNELS", json.dumps(kernels)), lossless=True)
 
 
+@pytest.mark.slow
 def test_the_fastest_wins_a_crash_is_a_result_and_a_second_tuning_starts_nothing(lab, starts):
     outcome, tuning, said = tune_kernels(lab, "usual", "broken", "slow", "fast")
     assert not outcome.errors
@@ -106,12 +107,14 @@ def test_the_fastest_wins_a_crash_is_a_result_and_a_second_tuning_starts_nothing
     assert not starts
 
 
+@pytest.mark.slow
 def test_it_says_so_if_nothing_beats_the_defaults(lab, starts):
     *_, said = tune_kernels(lab, "usual", "twin")
     assert "Nothing that was tried beats the defaults" in said
     assert "--kernel usual" in said
 
 
+@pytest.mark.slow
 def test_a_lead_within_the_noise_of_starts_keeps_the_defaults_and_explains_the_ranking(lab, starts):
     text = f"{STUDY}    load: {{concurrency: auto}}".replace("KERNELS", "[usual, uneven]")
     *_, said = tune(lab, text, lossless=True)
@@ -126,6 +129,7 @@ def test_a_lead_within_the_noise_of_starts_keeps_the_defaults_and_explains_the_r
     assert "ranks 1×H100 SXM, kernel uneven at concurrency" in said
 
 
+@pytest.mark.slow
 def test_an_answer_that_a_fresh_start_disproved_does_not_win_when_time_runs_out(
     lab, starts, monkeypatch
 ):
@@ -152,6 +156,7 @@ def test_it_says_so_if_there_was_time_for_nothing_but_the_defaults(lab, starts, 
     assert "There was time to try only the defaults" in said
 
 
+@pytest.mark.slow
 def test_time_is_kept_back_for_the_confirmation_and_a_later_tuning_goes_on(
     lab, starts, monkeypatch
 ):
