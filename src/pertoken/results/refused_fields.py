@@ -4,13 +4,8 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from pertoken.spec.workload import Workload
+from pertoken.spec.workload import SAMPLING, Workload
 
-# `bench` has a flag for each of these, and stores its value in `extra_body`.
-_SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "logprobs"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-)
 # An error that names both names the refused one first: "max_tokens is not supported. Use ...".
 _LIMIT = re.compile(r"\bmax_(completion_)?tokens\b")
 # Such an error is about the limit's value, and the server knows the field.
@@ -36,7 +31,7 @@ def _of_fields(workload: Workload, errors: Collection[str]) -> Iterator[tuple[st
     if fields := sorted(named & automatic):
         yield " and ".join(fields), "give --no-ignore-eos (`ignore_eos: false` in a study)"
     for field in sorted(named & own - automatic):
-        flag = f"drop --{field.replace('_', '-')}, or " if field in _SAMPLING else ""
+        flag = f"drop --{field.replace('_', '-')}, or " if field in (*SAMPLING, "logprobs") else ""
         yield field, f"{flag}remove it from --extra-body (`extra_body` in a study)"
     # pertoken adds this one too, and it has no flag of its own.
     added = "store" if workload.endpoint == "responses" else "stream_options"

@@ -15,7 +15,14 @@ ExtraLength = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 # A ratio of 1 is refused by `check_range_ratio`, which says why.
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Endpoint = Literal["completions", "chat", "responses", "embeddings", "rerank"]
-# Each endpoint's path, after /v1.
+# The endpoints whose replies have no tokens.
+WITHOUT_OUTPUT: tuple[Endpoint, ...] = ("embeddings", "rerank")
+# The sampling parameters that have a flag in `bench`, which stores them in `extra_body`.
+SAMPLING = (
+    *("temperature", "top_p", "min_p", "top_k"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+# Each endpoint's path, after /v1. Chat comes before completions, whose ending it shares.
 ROUTES: dict[Endpoint, str] = {
     "chat": "/chat/completions",
     "completions": "/completions",
@@ -75,7 +82,7 @@ class _Workload(Spec, frozen=True, kw_only=True, tag_field="kind"):
     @property
     def generates(self) -> bool:
         """Whether replies have tokens. Embeddings and rerank scores have none."""
-        return self.endpoint not in ("embeddings", "rerank")
+        return self.endpoint not in WITHOUT_OUTPUT
 
     @property
     def states_output(self) -> bool:

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from pertoken.cli.bench.values import stated
+from pertoken.cli.bench.values import stated, urls
 from pertoken.cli.bench.workload import WHOLE, requests_for, workload
 from pertoken.cli.bench.workload_flags import ROWS, TRACES
 from pertoken.errors import InputError
@@ -45,8 +45,8 @@ def options(flags: Namespace) -> BenchOptions:
 def target(flags: Namespace) -> Target:
     host = f"[{flags.host}]" if re.fullmatch(r"[^\[/]*:.*:.*", flags.host) else flags.host
     return Target(
-        urls=_urls(flags.base_url) or (f"http://{host}:{flags.port}",),
-        prefill_urls=_urls(flags.prefill_url),
+        urls=urls(flags.base_url) or (f"http://{host}:{flags.port}",),
+        prefill_urls=urls(flags.prefill_url),
         model=flags.served_model_name or flags.model or "",
         headers=dict(flags.header),
         api_key=os.environ.get("OPENAI_API_KEY") or None,
@@ -104,10 +104,6 @@ def _gpus(flags: Namespace, target: Target) -> tuple[Gpus, ...]:
         (flags.gpu, flags.gpu_count or len(target.urls)),
         (flags.prefill_gpu or flags.gpu, flags.prefill_gpu_count or len(target.prefill_urls)),
     )
-
-
-def _urls(words: list[str]) -> tuple[str, ...]:
-    return tuple(url for word in words for url in re.split(r",\s*(?=https?://)", word))
 
 
 def _self_timed(flags: Namespace) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,11 @@ def flag(spelling: str, help: str, kind: Any = str, default: Any = None, **more:
 def switch(name: str, help: str) -> Flag:
     """On, off with --no-, or None."""
     return (name,), {"action": argparse.BooleanOptionalAction, "help": help}
+
+
+def urls(words: list[str]) -> tuple[str, ...]:
+    """A word may hold several, between commas."""
+    return tuple(url for word in words for url in re.split(r",\s*(?=https?://)", word))
 
 
 def stated(**values: Any) -> dict[str, Any]:

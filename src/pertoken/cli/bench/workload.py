@@ -9,11 +9,13 @@ from pertoken import workloads
 from pertoken.cli.bench.unused import ignore, spelled
 from pertoken.cli.bench.values import stated
 from pertoken.cli.bench.workload_endpoint import stated_endpoint
-from pertoken.cli.bench.workload_flags import RANDOM, ROWS, SAMPLING, TRACES
+from pertoken.cli.bench.workload_flags import RANDOM, ROWS, TRACES
 from pertoken.cli.bench.workload_images import image_keys
 from pertoken.errors import InputError
 from pertoken.spec.values import Unstated
 from pertoken.spec.workload import (
+    SAMPLING,
+    WITHOUT_OUTPUT,
     Custom,
     Endpoint,
     Hf,
@@ -73,7 +75,7 @@ def _for_endpoint(flags: Namespace, endpoint: Endpoint | None) -> Namespace:
     """The flags without those about replies, if the endpoint generates none."""
     if flags.dataset_name == "random-rerank" and endpoint != "rerank":
         raise InputError("--dataset-name random-rerank needs --backend vllm-rerank")
-    if endpoint not in ("embeddings", "rerank"):
+    if endpoint not in WITHOUT_OUTPUT:
         if zero := [key for key in ("output_len", "random_output_len") if vars(flags)[key] == 0]:
             raise InputError(f"{spelled(zero[:1])} must be at least 1, but for embeddings")
         return flags
@@ -150,7 +152,7 @@ def _common(flags: Namespace, endpoint: Endpoint) -> dict[str, Any]:
     return {
         "endpoint": endpoint,
         "seed": flags.seed,
-        "ignore_eos": ignore_eos and endpoint not in ("embeddings", "rerank"),
+        "ignore_eos": ignore_eos and endpoint not in WITHOUT_OUTPUT,
         "prompt_format": flags.prompt_format or ("token_ids" if ids else "text"),
         "reuse_prompts": flags.reuse_prompts,
         "legacy_max_tokens": flags.legacy_max_tokens,

@@ -3,8 +3,9 @@
 import re
 from argparse import Namespace
 
+from pertoken.cli.bench.values import urls
 from pertoken.errors import InputError
-from pertoken.spec.workload import Endpoint
+from pertoken.spec.workload import ROUTES, Endpoint
 
 # The first two are vLLM's names for completions. They are its default, so a path overrules them.
 BACKENDS: dict[str, Endpoint | None] = {
@@ -16,14 +17,6 @@ BACKENDS: dict[str, Endpoint | None] = {
     "infinity-embeddings": "embeddings",
     "vllm-rerank": "rerank",
 }
-# How each endpoint's path ends. Chat comes before completions, whose ending it shares.
-_ENDINGS: dict[Endpoint, str] = {
-    "chat": "/chat/completions",
-    "completions": "/completions",
-    "responses": "/responses",
-    "embeddings": "/embeddings",
-    "rerank": "/rerank",
-}
 
 
 def stated_endpoint(flags: Namespace) -> Endpoint | None:
@@ -31,16 +24,16 @@ def stated_endpoint(flags: Namespace) -> Endpoint | None:
     backend, path = BACKENDS[flags.backend], _of_path(f"/{flags.endpoint}")
     if backend and path and backend != path:
         raise InputError(
-            f"--backend {flags.backend} needs --endpoint /v1{_ENDINGS[backend]}, or none"
+            f"--backend {flags.backend} needs --endpoint /v1{ROUTES[backend]}, or none"
         )
     found, source = (path, "--endpoint") if path else (backend, f"--backend {flags.backend}")
-    for url in (url for word in flags.base_url for url in re.split(r",\s*(?=https?://)", word)):
+    for url in urls(flags.base_url):
         # A host may be named "embeddings" too.
         if not (own := _of_path(re.sub(r"^(\w+://)?[^/]*", "", url.strip()))):
             continue
         if found and own != found:
             raise InputError(
-                f"--base-url ends in {_ENDINGS[own]}, but {source} is for the {found} endpoint; "
+                f"--base-url ends in {ROUTES[own]}, but {source} is for the {found} endpoint; "
                 "leave that ending out of the URL, or make them agree"
             )
         found, source = own, "another URL"
@@ -49,4 +42,4 @@ def stated_endpoint(flags: Namespace) -> Endpoint | None:
 
 def _of_path(path: str) -> Endpoint | None:
     path = path.partition("?")[0].rstrip("/")
-    return next((name for name, ending in _ENDINGS.items() if path.endswith(ending)), None)
+    return next((name for name, ending in ROUTES.items() if path.endswith(ending)), None)

@@ -23,13 +23,10 @@ from pertoken.cli.bench.values import (
     whole,
 )
 from pertoken.spec.values import Unstated
-from pertoken.spec.workload import MOST_BATCH
+from pertoken.spec.workload import MOST_BATCH, SAMPLING
 
 # Scripts for embeddings ask for 0 tokens out.
 LENGTH_OR_NONE = EXTRA_LENGTH
-SAMPLING = ("temperature", "top_p", "min_p", "top_k") + tuple(  # noqa: RUF005
-    f"{name}_penalty" for name in ("frequency", "presence", "repetition")
-)
 RANDOM = ("random", "random-mm", "random-rerank")
 ROWS = ("sharegpt", "custom", "spec_bench", "hf")
 TRACES = ("burstgpt", "timed_trace", "mooncake", "azure", "trace")
